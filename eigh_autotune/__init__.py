@@ -1,0 +1,1 @@
+"""A self-tuning drop-in for `torch.linalg.eigh`."""

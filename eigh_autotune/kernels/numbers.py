@@ -1,0 +1,54 @@
+"""Scalar arithmetic that the kernels share, for fp32 and fp64 alike."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.constexpr_function
+def by_width(dtype: tl.dtype, narrow: object, wide: object) -> object:
+    """`narrow` for a 32-bit type and `wide` for a 64-bit one."""
+    return wide if dtype.primitive_bitwidth == 64 else narrow
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Two units in the last place, for 2^-126 < |b| < 2^126."""
+    if b.dtype == tl.float64:
+        return a / b
+    else:
+        return libdevice.fast_dividef(a, b)
+
+
+@triton.jit
+def square_root(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded."""
+    if x.dtype == tl.float64:
+        return tl.sqrt(x)
+    else:
+        return tl.sqrt_rn(x)
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """The bits of |x|. They order as |x| does, with Inf and NaN above all numbers, so a maximum keeps them."""
+    if x.dtype == tl.float64:
+        return x.to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF
+    else:
+        return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def is_finite(bits: tl.tensor) -> tl.tensor:
+    """Takes a `magnitude`."""
+    return bits < by_width(bits.dtype, 0x7F800000, 0x7FF0000000000000)
+
+
+@triton.jit
+def scale_pair(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Powers of two, both normal: `down` brings a `magnitude` to about 1, and `up` undoes that."""
+    real: tl.constexpr = by_width(bits.dtype, tl.float32, tl.float64)
+    mantissa: tl.constexpr = by_width(bits.dtype, 23, 52)
+    bias: tl.constexpr = by_width(bits.dtype, 127, 1023)
+    exponent = tl.minimum(tl.maximum(bits >> mantissa, 1), 2 * bias - 1)
+    return ((2 * bias - exponent) << mantissa).to(real, bitcast=True), (exponent << mantissa).to(real, bitcast=True)

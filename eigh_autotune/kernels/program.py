@@ -1,0 +1,106 @@
+"""A schedule loaded on a device.
+
+Triton's usual call binds and inspects every argument, which takes longer than a small kernel runs. A program does
+that once: a call allocates the workspace, adds its address to the recorded offsets and goes down the list. It keeps
+no device memory between calls, so threads and streams can share it and a CUDA graph can capture it.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import torch
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+from eigh_autotune.kernels.compiler import Variant
+from eigh_autotune.kernels.schedule import Buffer, Launch, Parameter, Schedule
+
+PARAMETERS = 5
+
+
+class Program:
+    """Building one compiles whatever the schedule needs, in parallel."""
+
+    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+        variants = [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
+        distinct = list(dict.fromkeys(variants))
+        self._current_stream = driver.active.get_current_stream
+        for variant in distinct:
+            _ = variant.kernel.cache_key  # Triton walks shared helper functions under locks; keep that to one thread.
+        with ThreadPoolExecutor() as pool:
+            kernels = dict(zip(distinct, pool.map(lambda variant: _load(variant, device), distinct), strict=True))
+
+        arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
+        buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
+        self._device = device
+        self._workspace = schedule.workspace
+        self._offsets = [buffer.offset for buffer in buffers]
+        self._integers = [None, *(argument for argument in arguments if isinstance(argument, int))]
+        places = {argument: place for place, argument in enumerate([*buffers, *self._integers], PARAMETERS)}
+
+        self._steps: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
+        for launch, variant in zip(schedule.launches, variants, strict=True):
+            kernel = kernels[variant]
+            chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
+            constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
+            self._steps.append((kernel[_grid(launch, kernel, device)], itemgetter(*chosen, *constants)))
+
+    def __call__(
+        self, a: torch.Tensor, upper: bool, values: torch.Tensor, vectors: torch.Tensor | None, info: torch.Tensor
+    ) -> None:
+        """Queues the launches on the device's current stream. `Schedule` describes the arguments."""
+        index = self._device.index
+        if torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return self(a, upper, values, vectors, info)
+        table: list[int | None] = [
+            a.data_ptr(),
+            int(upper),
+            values.data_ptr(),
+            0 if vectors is None else vectors.data_ptr(),
+            info.data_ptr(),
+        ]
+        if self._workspace:
+            workspace = torch.empty(self._workspace, dtype=torch.uint8, device=self._device)
+            base = workspace.data_ptr()
+            table += [base + offset for offset in self._offsets]
+        table += self._integers
+        stream = self._current_stream(index)
+        for run, arguments in self._steps:
+            run(*arguments(table), stream=stream)
+
+
+@cache
+def _load(variant: Variant, device: torch.device) -> CompiledKernel:
+    kernel = variant.compile()
+    with torch.cuda.device(device):
+        _ = kernel.run  # Builds the launcher and loads the binary.
+    return kernel
+
+
+def _grid(launch: Launch, kernel: CompiledKernel, device: torch.device) -> tuple[int, int, int]:
+    """Programs that wait for each other must all be resident: take as few teams as finish in the fewest rounds."""
+    if launch.team <= 1:
+        return (*launch.grid, 1)
+    wanted, room = launch.grid[0] // launch.team, _resident(kernel, device) // launch.team
+    if room == 0:
+        raise RuntimeError(f"{device} cannot hold {launch.team} programs of {kernel.name} at once")
+    rounds = -(-wanted // room)
+    return -(-wanted // rounds) * launch.team, 1, 1
+
+
+def _resident(kernel: CompiledKernel, device: torch.device) -> int:
+    """How many programs of the compiled kernel the device holds at once."""
+    card = torch.cuda.get_device_properties(device)
+    threads = 32 * kernel.metadata.num_warps
+    registers = -(-kernel.n_regs // 8) * 8  # Handed out in eights.
+    shared = kernel.metadata.shared + 1024  # The driver keeps 1 KiB per program.
+    each = min(
+        card.regs_per_multiprocessor // (registers * threads),
+        card.shared_memory_per_multiprocessor // shared,
+        card.max_threads_per_multi_processor // threads,
+    )
+    return each * card.multi_processor_count

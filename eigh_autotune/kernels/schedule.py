@@ -1,0 +1,106 @@
+"""A solve written down as a list of launches over one workspace, before any memory or GPU is touched.
+
+The same list is compiled ahead for any architecture, replayed on a device with little host work (`program.py`),
+timed stage by stage, and run by Triton's interpreter in the tests.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, Self
+
+import torch
+
+ALIGNMENT = 256
+
+
+class Hardware(NamedTuple):
+    """What launch sizes are derived from."""
+
+    capability: int  # 90 for sm_90.
+    processors: int
+    shared_memory: int  # Bytes that one program may ask for.
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        card = torch.cuda.get_device_properties(device)
+        return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array in the workspace, `offset` bytes from its start."""
+
+    dtype: torch.dtype
+    offset: int
+
+    def at(self, index: int) -> "Buffer":
+        return Buffer(self.dtype, self.offset + index * self.dtype.itemsize)
+
+    def view(self, dtype: torch.dtype) -> "Buffer":
+        return Buffer(dtype, self.offset)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument that each call supplies: a pointer to `dtype`, or an integer if that is None."""
+
+    position: int
+    dtype: torch.dtype | None
+
+
+class Launch(NamedTuple):
+    stage: str
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: tuple[Buffer | Parameter | int, ...]
+    settings: dict[str, Any]  # The kernel's constants and Triton's options, by name.
+    team: int  # If not 0, programs wait for each other in teams of this size, and `grid` is an upper bound.
+
+
+class Schedule:
+    """Collects launches. Every kernel solver has the same five parameters.
+
+    `matrices`  (batch, n, n), contiguous, at any address; only the triangle that `upper` (0 or 1) names is read
+    `values`    (batch, n)
+    `vectors`   (batch, n, n), eigenvector j in row j; a null pointer if only values are wanted
+    `info`      (batch,) int32; written once and never read, because it may be pinned host memory
+    """
+
+    def __init__(self, dtype: torch.dtype, hardware: Hardware) -> None:
+        self.dtype = dtype
+        self.hardware = hardware
+        self.matrices = Parameter(0, dtype)
+        self.upper = Parameter(1, None)
+        self.values = Parameter(2, dtype)
+        self.vectors = Parameter(3, dtype)
+        self.info = Parameter(4, torch.int32)
+        self.launches: list[Launch] = []
+        self.workspace = 0
+        self._stage = "solve"
+
+    def reserve(self, dtype: torch.dtype, *shape: int) -> Buffer:
+        """Uninitialised room in the workspace."""
+        buffer = Buffer(dtype, self.workspace)
+        self.workspace += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        return buffer
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Names the launches inside, for profiles."""
+        outer, self._stage = self._stage, name
+        yield
+        self._stage = outer
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: int | tuple[int, int],
+        *arguments: Buffer | Parameter | int,
+        team: int = 0,
+        **settings: Any,
+    ) -> None:
+        """Run-time arguments go by position and come first in the kernel's signature; constants go by name."""
+        shape = (grid, 1) if isinstance(grid, int) else grid
+        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, team))

@@ -1,0 +1,82 @@
+"""What every solver declares, and the two ways in which one can run."""
+
+from abc import ABC, abstractmethod
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, ClassVar, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from eigh_autotune.problem import Problem, Solution
+
+if TYPE_CHECKING:
+    from optuna.trial import BaseTrial
+
+    from eigh_autotune.kernels.schedule import Hardware, Schedule
+
+
+class Solver(BaseModel, ABC):
+    """One method with its knobs set. The fields are the knobs, each bounded to the values that are safe to run."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    revision: ClassVar[int] = 1  # Changes only when the knobs change meaning.
+    capturable: ClassVar[bool] = False  # Runs inside a CUDA graph capture.
+
+    @abstractmethod
+    def supports(self, problem: Problem) -> bool:
+        """Whether these knobs can solve the problem on this machine. Cheap: compiles and launches nothing."""
+
+    @abstractmethod
+    def memory(self, problem: Problem) -> int:
+        """Bytes of workspace for the whole batch in one go, beyond the input and the outputs."""
+
+    @classmethod
+    def default(cls, problem: Problem) -> Self:
+        """The best guess without a search. Also what `solver="name"` runs."""
+        return cls.model_validate({})
+
+    @classmethod
+    def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
+        """Draws the knobs that matter for this problem, each under its field's name."""
+        return cls.default(problem)
+
+
+class TensorSolver(Solver):
+    """A solver made of tensor operations and library calls. It sees conditioned input only."""
+
+    def needs_check(self, problem: Problem) -> bool:
+        """Whether accuracy depends on the data, so that each result must be checked."""
+        return True
+
+    @abstractmethod
+    def solve(self, a: torch.Tensor, problem: Problem) -> Solution:
+        """Solves `a`: (problem.batch, n, n), contiguous, finite, both triangles filled, entries scaled to about 1.
+
+        `a` must be left unchanged. A matrix that does not converge gets `Info.FAILED` and raises nothing.
+        """
+
+
+class KernelSolver(Solver):
+    """A solver made of our own GPU kernels. They read the caller's triangle and condition it as they go."""
+
+    capturable: ClassVar[bool] = True
+
+    def supports(self, problem: Problem) -> bool:
+        return (
+            problem.device.type == "cuda"
+            and problem.dtype in (torch.float32, torch.float64)
+            and torch.version.hip is None
+            and find_spec("triton") is not None
+            and torch.cuda.get_device_capability(problem.device) >= (8, 0)
+        )
+
+    def memory(self, problem: Problem) -> int:
+        from eigh_autotune.kernels.schedule import Hardware
+
+        return self.schedule(problem, Hardware.of(problem.device)).workspace
+
+    @abstractmethod
+    def schedule(self, problem: Problem, hardware: "Hardware") -> "Schedule":
+        """The launches that solve the problem on this hardware, which need not be attached."""
