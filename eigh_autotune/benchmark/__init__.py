@@ -1,0 +1,1 @@
+"""Measures the public functions against the fastest library routine."""

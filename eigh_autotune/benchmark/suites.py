@@ -1,0 +1,77 @@
+"""The standard workloads."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+
+from eigh_autotune.problem import Accuracy, Problem
+
+
+class Shape(NamedTuple):
+    batch: int
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.n}"
+
+
+class Case(NamedTuple):
+    """One batch for `eigh`; or, with several shapes, one list of single matrices for `eigh_many`."""
+
+    shapes: tuple[Shape, ...]
+    family: str = "dense(0)"
+    dtype: torch.dtype = torch.float32
+    vectors: bool = True
+
+    def __str__(self) -> str:
+        return "+".join(map(str, self.shapes))
+
+    def problems(self, device: torch.device, accuracy: Accuracy) -> list[Problem]:
+        return [Problem(device, self.dtype, batch, n, self.vectors, accuracy) for batch, n in self.shapes]
+
+
+def _case(batch: int, n: int, family: str = "dense(0)", dtype: torch.dtype = torch.float32) -> Case:
+    return Case((Shape(batch, n),), family, dtype)
+
+
+def _drawn_at_random(count: int, seed: int, input_bytes: int) -> list[Case]:
+    """n from 2 to 4096 and batch from 1 up to `input_bytes`, both uniform in the logarithm."""
+    draw = random.Random(seed).random  # The one method whose sequence Python keeps from release to release.
+    cases = []
+    for _ in range(count):
+        n = round(2 * 2048 ** draw())
+        dtype = torch.float32 if draw() < 0.5 else torch.float64
+        batch = math.floor((input_bytes // (n * n * dtype.itemsize)) ** draw())
+        cases.append(Case((Shape(batch, n),), dtype=dtype, vectors=draw() < 0.5))
+    return cases
+
+
+SUITES: dict[str, list[Case]] = {
+    # The timed cases of GPU MODE's eigh leaderboard.
+    "contest": [
+        *(_case(batch, n, "dense(1)") for batch, n in [(20, 32), (40, 176), (40, 352)]),
+        *(_case(640, 512, family) for family in ["dense(2)", "mixed", "rankdef", "clustered", "even"]),
+        *(_case(60, 1024, family) for family in ["dense(2)", "mixed", "nearrank", "geometric"]),
+        _case(8, 2048, "dense(1)"),
+    ],
+    "wide": [
+        # Point-cloud normals and inertia tensors.
+        *(_case(*shape) for shape in [(1_000_000, 3), (30_000, 3), (65_536, 8)]),
+        # SPD networks and EEG covariances.
+        *(_case(*shape) for shape in [(16_384, 16), (4096, 32), (2048, 64), (1024, 128)]),
+        # Blocked Shampoo.
+        *(_case(*shape) for shape in [(256, 256), (16, 512), (12, 768)]),
+        # Optimizers that loop over layers.
+        *(_case(1, n) for n in [64, 256, 512, 1024, 2048, 4096, 8192]),
+        # Gaussian processes, influence functions and tight binding.
+        *(_case(*shape, dtype=torch.float64) for shape in [(4096, 32), (1024, 128), (64, 512), (8, 1024), (1, 2048)]),
+    ],
+    # The Kronecker factors of a 12-layer transformer of width 768: whole, and in blocks of at most 1024.
+    "optimizer": [
+        Case((Shape(60, 768), Shape(12, 2304), Shape(24, 3072)), "psd(3)"),
+        Case((Shape(132, 768), Shape(96, 1024), Shape(12, 256)), "psd(3)"),
+    ],
+    "random": _drawn_at_random(30, seed=0, input_bytes=2 * 10**9),
+}
