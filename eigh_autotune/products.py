@@ -1,0 +1,40 @@
+"""Matrix products that no setting of the caller's can change.
+
+torch runs an fp32 product in TF32 or bf16 when a global flag or autocast says so, and a flag that every thread shares
+cannot be saved and restored safely. Neither reaches a product in fp64, which data-centre GPUs run on tensor cores at
+about the speed of plain fp32.
+"""
+
+from typing import Literal
+
+import torch
+
+Precision = Literal["full", "bf16x3"]
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor, precision: Precision = "full") -> torch.Tensor:
+    """`a @ b`, in the dtype that the two promote to.
+
+    "full" is never below that dtype's grade. "bf16x3" keeps 16 bits of each factor and sums in fp32; it takes two
+    batches of fp32 matrices, (batch, m, k) and (batch, k, n).
+    """
+    if precision == "bf16x3":
+        return _split_product(a, b)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    wide = torch.promote_types(dtype, torch.float64)
+    return (a.to(wide) @ b.to(wide)).to(dtype)
+
+
+def _split_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """high high + high low + low high, as one product. bf16 because a global flag can make fp16 sum in fp16."""
+    with torch.autocast(a.device.type, enabled=False):
+        (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+        left, right = torch.cat((a_low, a_high, a_high), 2), torch.cat((b_high, b_low, b_high), 1)
+        if a.is_cuda:
+            return torch.bmm(left, right, out_dtype=torch.float32)
+        return matmul(left.float(), right.float())  # The CPU has no bf16 product with an fp32 result.
+
+
+def _split(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    high = x.bfloat16()
+    return high, (x - high).bfloat16()
