@@ -1,0 +1,69 @@
+"""Jacobi's method in one kernel launch, from the caller's triangle to sorted results."""
+
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field
+
+from eigh_autotune.kernels.schedule import Hardware, Schedule
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers.base import KernelSolver
+
+if TYPE_CHECKING:
+    from optuna.trial import BaseTrial
+
+WARP = 32
+LARGEST = {"thread": 8, "warp": WARP, "block": WARP}  # What a thread's registers hold; a lane for each column.
+
+
+class Jacobi(KernelSolver):
+    """For many small matrices on a GPU: n up to 32, and at its best up to 8."""
+
+    name: Literal["jacobi"] = "jacobi"
+    sweeps: int = Field(default=30, ge=1, le=64)  # A cap: a program stops when its matrices have converged.
+    packing: Literal["thread", "warp", "block"] = "warp"  # What holds one matrix; narrow ones share a warp.
+    warps: Literal[1, 2, 4] = 1  # In a program.
+
+    def supports(self, problem: Problem) -> bool:
+        return problem.n <= LARGEST[self.packing] and super().supports(problem)
+
+    @classmethod
+    def default(cls, problem: Problem) -> Self:
+        return cls(packing="thread", warps=2) if problem.n <= LARGEST["thread"] else cls()
+
+    @classmethod
+    def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
+        """The cap on sweeps is not drawn: a lower one saves nothing on a matrix that converges."""
+        packings = ["thread", "warp"] if problem.n <= LARGEST["thread"] else ["warp", "block"]
+        return cls.model_validate(
+            {
+                "packing": trial.suggest_categorical("packing", packings),
+                "warps": trial.suggest_categorical("warps", [1, 2, 4]),
+            }
+        )
+
+    def schedule(self, problem: Problem, hardware: Hardware) -> Schedule:
+        from eigh_autotune.kernels.jacobi_thread import jacobi_thread
+        from eigh_autotune.kernels.jacobi_tile import jacobi_tile
+
+        schedule = Schedule(problem.dtype, hardware)
+        arrays = schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info
+        if self.packing == "thread":
+            block = WARP * self.warps
+            kernel, sizes, shape = jacobi_thread, [], {"N": problem.n}
+        else:
+            width = max(1 << (problem.n - 1).bit_length(), 2)
+            block = WARP * self.warps // width if self.packing == "warp" else 1
+            kernel, sizes, shape = jacobi_tile, [problem.n], {"WIDTH": width}
+        schedule.launch(
+            kernel,
+            -(-problem.batch // block),
+            *arrays,
+            problem.batch,
+            self.sweeps,
+            *sizes,
+            **shape,
+            BLOCK=block,
+            VECTORS=problem.vectors,
+            num_warps=self.warps,
+        )
+        return schedule
