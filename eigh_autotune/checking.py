@@ -1,0 +1,59 @@
+"""Judges the results of a solver whose accuracy depends on the data, in O(n^2) a matrix and without waiting.
+
+Each figure is a maximum over columns. A few products with fixed random vectors estimate the length of every column
+of A Q - Q diag(w) and of Q'Q - I, and the longest ones are then computed in full. That bounds each figure from below,
+and closely, so a result within the limits is never rejected. Everything runs in double precision.
+"""
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.accuracy import Errors, one_norm, parts, widen
+
+PROBES = 4
+ALL_COLUMNS = 48  # Up to this n, the full products cost less than choosing among their columns.
+
+
+def passes(a: Tensor, values: Tensor, vectors: Tensor, limits: Errors) -> Tensor:
+    """For each conditioned matrix, whether its pairs are finite and within the limits."""
+    verdicts = [_passes(a[part], values[part], vectors[part], limits) for part in parts(*values.shape)]
+    return verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
+
+
+def _passes(a: Tensor, values: Tensor, vectors: Tensor, limits: Errors) -> Tensor:
+    n, eps = a.shape[-1], torch.finfo(a.dtype).eps
+    size = one_norm(a)
+    a, w, q = widen(a), values.double()[:, None, :], widen(vectors)
+    if n <= ALL_COLUMNS:
+        chosen, chosen_values = q, w
+        gram = q.mH @ q
+        gram.diagonal(0, 1, 2).sub_(1)
+    else:
+        columns = _suspects(a, w, q)[:, None, :]
+        chosen, chosen_values = q.gather(2, columns.expand(-1, n, -1)), w.gather(2, columns)
+        gram = (chosen.mH @ q).mH - (torch.arange(n, device=a.device)[:, None] == columns).to(q.dtype)
+    residual = a @ chosen - chosen * chosen_values
+    # How far each value lies from its vector's Rayleigh quotient, which is far closer to the truth.
+    drift = (chosen.conj() * residual).sum(1).abs().amax(1)
+    return (
+        (one_norm(residual) <= limits.residual * n * eps * size)
+        & (one_norm(gram) <= limits.orthogonality * n * eps)
+        & (drift <= limits.value * eps * values.abs().amax(1))
+        & values.isfinite().all(1)
+    )
+
+
+def _suspects(a: Tensor, w: Tensor, q: Tensor) -> Tensor:
+    """The columns that look worst by each figure, and the two ends, where the values err most."""
+    probes = _probes(a.shape[-1], a.device).to(a.dtype).expand(len(a), -1, -1)
+    projected = probes @ q
+    residual = (probes @ a) @ q - projected * w
+    gram = (q @ probes.mT).mH @ q - probes
+    lengths = torch.stack([residual.abs().sum(1), gram.abs().sum(1), w[:, 0].abs()], 1)
+    return lengths.topk(PROBES, dim=2).indices.flatten(1)
+
+
+def _probes(n: int, device: torch.device) -> Tensor:
+    """Hashed from their positions: no generator is drawn from, and a CUDA graph can capture it."""
+    places = torch.arange(1, PROBES * n + 1, dtype=torch.float64, device=device)
+    return (places.sin() * 65537).cos().view(PROBES, n)

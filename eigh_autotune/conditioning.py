@@ -1,0 +1,91 @@
+"""Turns a caller's matrices into what a `TensorSolver` may assume, and its results back into theirs.
+
+One triangle is mirrored, matrices that are not finite are blanked, and each matrix is scaled by a power of two.
+A row with nothing off the diagonal is *decoupled*: its entry is an eigenvalue and has to come back bit for bit.
+Such rows move to the end and are *parked*: their entries are replaced by a number above the rest of the spectrum.
+A solver then returns them last, whatever else it does, and no shape depends on the data.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.accuracy import components, one_norm, power_of_two
+from eigh_autotune.problem import Info, Solution
+
+PARKING_MARGIN = 1.125  # Times a bound on the spectrum: wide for a half-precision solver, yet the norm barely grows.
+
+
+class Conditioned:
+    """Solve `matrices`, then pass the solution through `unpark` and `restore`.
+
+    With `wait`, one look at the data skips the steps that finite, fully coupled matrices do not need.
+    """
+
+    def __init__(self, a: Tensor, upper: bool, wait: bool) -> None:
+        half = (a.triu(1) if upper else a.tril(-1)).contiguous()
+        self.matrices = (half + half.mH).contiguous()
+        del half
+        self._entries = a.diagonal(0, 1, 2).real
+        coupling = components(self.matrices).flatten(2).abs().amax(2)
+        sizes = coupling.maximum(self._entries.abs())
+        self._parked: Tensor | None = None
+        if wait and coupling.min().item() > 0 and sizes.max().item() < math.inf:
+            self.matrices.diagonal(0, 1, 2).copy_(self._entries)
+            self._normalise(sizes)
+        else:
+            self._finite = sizes.isfinite().all(1)
+            self._park((coupling == 0) | ~self._finite[:, None], sizes)
+
+    def _normalise(self, sizes: Tensor) -> None:
+        self._scale = power_of_two(sizes.amax(1, keepdim=True))
+        components(self.matrices).flatten(1).div_(self._scale)
+
+    def _park(self, decoupled: Tensor, sizes: Tensor) -> None:
+        self._order = decoupled.to(torch.uint8).argsort(dim=1, stable=True)
+        self._parked = parked = decoupled.gather(1, self._order)
+        self._entries = self._entries.gather(1, self._order)
+        batch = torch.arange(len(parked), device=parked.device)[:, None, None]
+        self.matrices = self.matrices[batch, self._order[:, :, None], self._order[:, None, :]].contiguous()
+        self.matrices.masked_fill_(parked[:, :, None], 0)
+        diagonal = self.matrices.diagonal(0, 1, 2)
+        diagonal.copy_(self._entries.masked_fill(parked, 0))
+        self._normalise(sizes.masked_fill(decoupled, 0))
+        bound = one_norm(self.matrices).minimum(torch.linalg.matrix_norm(self.matrices)).clamp(min=1)
+        diagonal += parked * (PARKING_MARGIN * bound[:, None])
+
+    def unpark(self, solution: Solution) -> Solution:
+        """Makes parked rows zero in `matrices`, and gives them exact pairs: they must hide no error from a check."""
+        if self._parked is None:
+            return solution
+        values, vectors, info = solution
+        parked = self._parked
+        self.matrices.diagonal(0, 1, 2).masked_fill_(parked, 0)
+        if vectors is not None:
+            vectors = vectors.masked_fill(parked[:, :, None] | parked[:, None, :], 0)
+            vectors.diagonal(0, 1, 2).masked_fill_(parked, 1)
+        return Solution(values.masked_fill(parked, 0), vectors, info.masked_fill(parked[:, 0], Info.SOLVED))
+
+    def restore(self, solution: Solution) -> Solution:
+        """The solution of the caller's matrices, with column-major vectors."""
+        values, vectors, info = solution
+        values = values * self._scale
+        if self._parked is None:
+            return Solution(values.contiguous(), None if vectors is None else column_major(vectors), info)
+        values, ranking = self._entries.where(self._parked, values).sort(dim=1, stable=True)
+        broken = ~self._finite
+        if vectors is not None:
+            batch = torch.arange(len(values), device=values.device)[:, None, None]
+            rows = vectors.mT[batch, ranking[:, :, None], self._order.argsort(dim=1)[:, None, :]]
+            vectors = column_major(rows.masked_fill_(broken[:, None, None], math.nan).mT)
+        values = values.masked_fill_(broken[:, None], math.nan).contiguous()
+        return Solution(values, vectors, info.masked_fill(broken, Info.NOT_FINITE))
+
+
+def column_major(vectors: Tensor) -> Tensor:
+    """With the strides that torch gives eigenvectors; copies only if they differ."""
+    batch, n, _ = vectors.shape
+    if vectors.stride() == (n * n, 1, n) and not vectors.is_conj():
+        return vectors
+    return vectors.new_empty_strided((batch, n, n), (n * n, 1, n)).copy_(vectors)

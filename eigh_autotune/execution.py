@@ -1,0 +1,140 @@
+"""Runs one solver on one problem and answers for the result.
+
+The executor cuts the batch into slices that fit in memory, hands each to a runner, reads `info`, and solves again
+whatever failed.
+"""
+
+import torch
+from torch import Tensor
+
+from eigh_autotune import diagonal
+from eigh_autotune.accuracy import HOST_SIZE, parts, widen
+from eigh_autotune.problem import Info, Problem, Solution
+from eigh_autotune.runners import HOST_INFO_BATCH, KernelRunner, TensorRunner, outputs
+from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
+from eigh_autotune.solvers.torch_eigh import Torch
+
+SLICE_BYTES = 4 << 30  # Of workspace, unless one matrix needs more.
+
+
+class Executor:
+    """For exactly this problem, batch included. Holds no tensors, so threads and streams can share it."""
+
+    def __init__(self, solver: Solver, problem: Problem, diagonal_shortcut: bool = False) -> None:
+        self.solver = solver
+        self.problem = problem
+        self.diagonal_shortcut = diagonal_shortcut
+        self.fallbacks = 0  # Matrices solved again so far.
+        self._runner: KernelRunner | TensorRunner
+        if isinstance(solver, KernelSolver):
+            self._runner = KernelRunner(solver, problem)
+        else:
+            assert isinstance(solver, TensorSolver)
+            self._runner = TensorRunner(solver, problem)
+        self._slice = self._runner.largest
+        while self._slice > 1 and (needed := self._runner.memory(self._slice)) > SLICE_BYTES:
+            self._slice = max(self._slice * SLICE_BYTES // needed, 1)
+        self._short_path = None
+        if isinstance(self._runner, KernelRunner) and problem.batch <= min(self._slice, HOST_INFO_BATCH):
+            self._short_path = self._runner.solve_and_wait
+
+    def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Ascending values and column-major vectors of `a`, (batch, n, n) with any strides. Waits for the device."""
+        if self.diagonal_shortcut:
+            mask, count = diagonal.find(a, upper)
+            if count:
+                return self._around_diagonals(a.detach(), upper, mask, count)
+        if self._short_path is not None:
+            try:
+                values, vectors, info = self._short_path(a, upper)
+            except torch.OutOfMemoryError:
+                pass  # Slices may still fit.
+            else:
+                return (values, vectors) if info is None else self.finish(a, upper, Solution(values, vectors, info))
+        return self.finish(a, upper, self._run(a, upper, wait=True))
+
+    def launch(self, a: Tensor, upper: bool = False) -> Solution:
+        """Queues the work and adds no wait to the solver's own. Where `info` is 0 the result is final."""
+        return self._run(a, upper, wait=False)
+
+    def finish(self, a: Tensor, upper: bool, solution: Solution) -> tuple[Tensor, Tensor | None]:
+        """Waits for `launch`, raises for input that is not finite, and solves the failures again, in place."""
+        values, vectors, info = solution
+        if not info.any():
+            return values, vectors
+        if len(broken := torch.where(info == Info.NOT_FINITE)[0]):
+            raise _error(int(broken[0]), "the input matrix contains NaN or Inf")
+        (failed,) = torch.where(info)
+        self.fallbacks += len(failed)
+        n = self.problem.n
+        for part in parts(len(failed), n):
+            # A GPU gets one matrix at a time, which keeps torch away from cuSOLVER's batched routines.
+            for indices in failed[part].split(1 if a.is_cuda and n > HOST_SIZE else len(failed)):
+                again = _solve_safely(a.detach()[indices], upper, self.problem.vectors)
+                if again.info.any():
+                    raise _error(int(indices[again.info.argmax().item()]), "the algorithm failed to converge")
+                _put(solution, indices, again)
+        return values, vectors
+
+    def _run(self, a: Tensor, upper: bool, wait: bool) -> Solution:
+        """Solves in equal slices, and in smaller ones each time that memory runs out."""
+        batch, limit, done = len(a), self._slice, 0
+        out = None
+        while done < batch:
+            slices = -(-(batch - done) // limit)
+            size = -(-(batch - done) // slices)
+            if size < batch and out is None:
+                out = outputs(a, self.problem.vectors)
+            try:
+                if out is None:
+                    return self._runner(a, upper, wait)
+                part = slice(done, done + size)
+                room = Solution(out.values[part], None if out.vectors is None else out.vectors[part], out.info[part])
+                self._runner(a[part], upper, wait, room)
+                done += size
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                limit = -(-size // 2)
+        assert out is not None
+        return out
+
+    def _around_diagonals(self, a: Tensor, upper: bool, mask: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+        solution = diagonal.solve(a, self.problem.vectors)
+        if count == len(a):
+            return solution.values, solution.vectors
+        # The rest are copied out and back, so take no more at a time than a slice's worth.
+        step = max(SLICE_BYTES // (2 * a[0].nbytes), 1)
+        for indices in torch.where(~mask)[0].split(step):
+            _put(solution, indices, self._run(a[indices], upper, wait=True))
+        return self.finish(a, upper, solution)
+
+
+def _solve_safely(a: Tensor, upper: bool, vectors: bool) -> Solution:
+    """In double precision: on the GPU if that is worth it, then by LAPACK, then by LAPACK with the rows reversed."""
+
+    def attempt(matrices: Tensor, upper: bool) -> Solution:
+        problem = Problem(matrices.device, matrices.dtype, len(matrices), a.shape[-1], vectors)
+        return TensorRunner(Torch(), problem)(matrices, upper, wait=True)
+
+    if a.is_cuda and a.shape[-1] > HOST_SIZE:
+        solution = attempt(widen(a), upper)
+        if not solution.info.any():
+            return solution
+    on_host = widen(a.cpu())
+    solution = attempt(on_host, upper)
+    (failed,) = torch.where(solution.info)
+    if len(failed):
+        values, reversed_vectors, info = attempt(on_host[failed].flip(1, 2), not upper)
+        _put(solution, failed, Solution(values, None if reversed_vectors is None else reversed_vectors.flip(1), info))
+    return solution
+
+
+def _put(solution: Solution, indices: Tensor, part: Solution) -> None:
+    for target, source in zip(solution, part, strict=True):
+        if target is not None and source is not None:
+            target[indices] = source.to(target)
+
+
+def _error(element: int, cause: str) -> Exception:
+    return torch.linalg.LinAlgError(f"linalg.eigh: (Batch element {element}): {cause}.")
