@@ -1,0 +1,200 @@
+"""Solves a list on one process: stacks equal matrices into chunks, launches them all, and waits once."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eigh_autotune import api, dispatch, gradients, ops
+from eigh_autotune.execution import Executor
+from eigh_autotune.problem import Accuracy, Problem, Solution
+from eigh_autotune.solvers import Solver
+
+CHUNK_BYTES = 2**30
+# A chunk up to this size leaves much of a GPU idle, so it shares the card with others. Larger ones stay on the caller's
+# stream: the allocator caches memory per stream, and would keep a large workspace for each.
+_SMALL_BYTES = 2**24
+_SIDE_STREAMS = 4
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Request(NamedTuple):
+    """The options of one `eigh_many` call."""
+
+    UPLO: str
+    accuracy: Accuracy
+    solver: str | Solver | None
+    chunk_bytes: int
+
+    @property
+    def upper(self) -> bool:
+        return self.UPLO in "Uu"
+
+
+class Member(NamedTuple):
+    """Matrices of shape (..., n, n), with the index in the caller's list that errors name."""
+
+    origin: int
+    a: Tensor
+
+    @property
+    def batch(self) -> int:
+        return self.a.numel() // self.a.shape[-1] ** 2
+
+
+class Chunk(NamedTuple):
+    """Members that are solved as one batch, by their position in a list of members."""
+
+    members: dict[int, Member]
+    problem: Problem
+
+    def stack(self) -> Tensor:
+        n = self.problem.n
+        parts = [member.a.reshape(-1, n, n) for member in self.members.values()]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def split(self, values: Tensor, vectors: Tensor) -> dict[int, Pair]:
+        """Each member's results, as views in its own shape."""
+        results, start = {}, 0
+        for position, member in self.members.items():
+            shape, stop = member.a.shape, start + member.batch
+            if len(shape) == 2:
+                results[position] = values[start], vectors[start]
+            else:
+                results[position] = values[start:stop].view(shape[:-1]), vectors[start:stop].view(shape)
+            start = stop
+        return results
+
+
+def gather(members: dict[int, Member], accuracy: Accuracy, chunk_bytes: int) -> list[Chunk]:
+    """Groups by device, dtype and n, and cuts each group into chunks of about equal size. A member is never cut."""
+    groups: dict[tuple[torch.device, torch.dtype, int], dict[int, Member]] = {}
+    for position, member in members.items():
+        a = member.a
+        groups.setdefault((a.device, a.dtype, int(a.shape[-1])), {})[position] = member
+    chunks = []
+    for (device, dtype, n), group in groups.items():
+        total = sum([member.batch for member in group.values()])
+        most = max(1, chunk_bytes // (n * n * dtype.itemsize))
+        even = -(-total // -(-total // most))
+        taken: dict[int, Member] = {}
+        batch = 0
+        for position, member in group.items():
+            if taken and (batch >= even or batch + member.batch > most):
+                chunks.append(Chunk(taken, Problem(device, dtype, batch, n, True, accuracy)))
+                taken, batch = {}, 0
+            taken[position] = member
+            batch += member.batch
+        chunks.append(Chunk(taken, Problem(device, dtype, batch, n, True, accuracy)))
+    return chunks
+
+
+def solve(members: Sequence[Member], request: Request) -> list[Pair]:
+    """The decomposition of each member, differentiable."""
+    results: dict[int, Pair] = {}
+    ours = {}
+    for position, member in enumerate(members):
+        if api.is_ours(member.a) and not ops.is_off():
+            ours[position] = member
+        else:
+            results[position] = _solve_alone(member, request)
+    chunks = gather(ours, request.accuracy, request.chunk_bytes)
+    if all([ops.is_eager(member.a) for member in ours.values()]):
+        with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+            solved = _solve_overlapped(chunks, request)
+        results.update({position: differentiable(ours[position].a, pair) for position, pair in solved.items()})
+    else:
+        for chunk in chunks:
+            results.update(_solve_traceably(chunk, request))
+    return [results[position] for position in range(len(members))]
+
+
+def differentiable(a: Tensor, pair: Pair) -> Pair:
+    """Results computed outside autograd, tied to `a` if it needs a gradient."""
+    return gradients.attach(a, pair[0].detach(), pair[1].detach()) if gradients.needed(a) else pair
+
+
+def _solve_alone(member: Member, request: Request) -> Pair:
+    try:
+        return api.eigh(member.a, request.UPLO, accuracy=request.accuracy, solver=request.solver)
+    except (RuntimeError, TypeError) as error:
+        raise type(error)(f"eigh_many: tensors[{member.origin}]: {error}") from None
+
+
+def _solve_traceably(chunk: Chunk, request: Request) -> dict[int, Pair]:
+    try:
+        return chunk.split(*api.eigh(chunk.stack(), request.UPLO, accuracy=request.accuracy, solver=request.solver))
+    except torch.linalg.LinAlgError:
+        _name_culprit(chunk, request)
+        raise
+
+
+def _solve_overlapped(chunks: list[Chunk], request: Request) -> dict[int, Pair]:
+    if any(ops.is_capturing(chunk.problem.device) for chunk in chunks):
+        raise ops.refuse_capture()
+    # Every plan comes first, so that a search times its candidates on an idle device.
+    executors = [dispatch.executor(chunk.problem, request.solver) for chunk in chunks]
+    solutions = _launch(chunks, executors, request.upper)
+    results = {}
+    for chunk, solution in zip(chunks, solutions, strict=True):  # The host makes views while the device works.
+        assert solution.vectors is not None
+        results.update(chunk.split(solution.values, solution.vectors))
+    for chunk, executor, solution in zip(chunks, executors, solutions, strict=True):
+        if solution.info.any():
+            _name_culprit(chunk, request)
+            values, vectors = executor.finish(chunk.stack(), request.upper, solution)
+            assert vectors is not None
+            results.update(chunk.split(values, vectors))
+    return results
+
+
+def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list[Solution]:
+    """Each stacked copy is freed as soon as its work is queued, so the next chunk reuses its memory and its workspace."""
+    solutions = {}
+    small = [
+        i
+        for i, chunk in enumerate(chunks)
+        if chunk.problem.device.type == "cuda" and chunk.problem.input_bytes <= _SMALL_BYTES
+    ]
+    for device in {chunks[i].problem.device for i in small} if len(small) > 1 else ():
+        main = torch.cuda.current_stream(device)
+        with _forked(main) as streams:
+            for i, stream in zip((i for i in small if chunks[i].problem.device == device), cycle(streams)):
+                with torch.cuda.stream(stream):
+                    solutions[i] = executors[i].launch(chunks[i].stack(), upper)
+                for result in solutions[i]:
+                    assert result is not None
+                    result.record_stream(main)
+    return [solutions.get(i) or executors[i].launch(chunk.stack(), upper) for i, chunk in enumerate(chunks)]
+
+
+@contextmanager
+def _forked(main: torch.cuda.Stream) -> Iterator[list[torch.cuda.Stream]]:
+    """Side streams that start after what `main` holds now, and that `main` waits for afterwards."""
+    streams = _side_streams(main.device)
+    for stream in streams:
+        stream.wait_stream(main)
+    try:
+        yield streams
+    finally:
+        for stream in streams:
+            main.wait_stream(stream)
+
+
+@cache
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(_SIDE_STREAMS)]
+
+
+def _name_culprit(chunk: Chunk, request: Request) -> None:
+    """Raises for the first member that is not finite, if there is one."""
+    for origin, a in chunk.members.values():
+        if not (a.triu() if request.upper else a.tril()).isfinite().all():
+            raise torch.linalg.LinAlgError(
+                f"eigh_many: tensors[{origin}] holds NaN or Inf in the triangle that is read."
+            ) from None

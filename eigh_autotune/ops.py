@@ -1,0 +1,159 @@
+"""From a checked tensor to its decomposition: directly in eager mode, and through a `torch.library` operator otherwise.
+
+The operator is `torch.ops.eigh_autotune.eigh`. It is what `torch.compile`, `torch.export`, `torch.func`, fake tensors
+and modes see, and its kernel is the eager path.
+"""
+
+from ast import literal_eval
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_compiling
+
+from eigh_autotune import dispatch, gradients, settings
+from eigh_autotune.problem import Accuracy, Problem
+from eigh_autotune.solvers import BY_NAME, Solver
+
+# Values, vectors if they were asked for, and `info` if the call did not wait.
+Result = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def decompose(
+    a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
+) -> Result:
+    """Solves `a` of shape (..., n, n), not empty, in whichever way its context needs."""
+    if not is_eager(a):
+        values, q, info = torch.ops.eigh_autotune.eigh(a, upper, vectors, wait, accuracy, _to_text(solver))
+        return values, q if vectors else None, None if wait else info
+    if not gradients.needed(a):
+        return _solve(a, upper, vectors, wait, accuracy, solver)
+    values, q, info = _solve(a.detach(), upper, True, wait, accuracy, solver)
+    assert q is not None
+    values, q = gradients.attach(a, values.detach(), q.detach())
+    return values, q if vectors else None, info
+
+
+def is_eager(a: Tensor) -> bool:
+    """Whether `a` has data and nothing is tracing, transforming or watching the call."""
+    return not (
+        is_compiling()
+        or (type(a) is not Tensor and type(a) is not torch.nn.Parameter)
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+    )
+
+
+def is_off() -> bool:
+    """Whether the mode says to call torch. A compiled function asks when it runs, not when it is traced."""
+    return not is_compiling() and settings.current().mode == "off"
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device would be recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture() -> RuntimeError:
+    return RuntimeError(
+        "eigh, eigvalsh and eigh_many wait for the device to check their results, which CUDA graph capture forbids. "
+        "Use eigh_autotune.eigh_ex, which reports failures in `info`."
+    )
+
+
+def _solve(
+    a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
+) -> Result:
+    capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
+    if capturing and wait:
+        raise refuse_capture()
+    shape = a.shape
+    n = shape[-1]
+    flat = a if len(shape) == 3 else a.reshape(-1, n, n)
+    batch = shape[0] if flat is a else flat.shape[0]
+    executor = dispatch.executor(Problem(a.device, a.dtype, batch, n, vectors, accuracy), solver, capturing)
+    if wait:
+        values, q = executor(flat, upper)
+        info = None
+    else:
+        values, q, info = executor.launch(flat, upper)
+    if flat is a:
+        return values, q, info
+    return values.view(shape[:-1]), q if q is None else q.view(shape), info if info is None else info.view(shape[:-2])
+
+
+def _to_text(solver: str | Solver | None) -> str | None:
+    """An operator takes no objects, so a configured solver travels as the literal of its fields."""
+    return f"{solver.__dict__}" if isinstance(solver, Solver) else solver
+
+
+@lru_cache(maxsize=256)
+def _from_text(text: str | None) -> str | Solver | None:
+    if text is None or not text.startswith("{"):
+        return text
+    fields = literal_eval(text)
+    return BY_NAME[fields["name"]].model_validate(fields)
+
+
+# A result that was not asked for is an empty tensor. The tags keep the operator out of Inductor's CUDA graphs: it may
+# wait for the device, and a first call tunes, which must not allocate from a graph's pool.
+_library = torch.library.Library("eigh_autotune", "DEF")
+_library.define(
+    "eigh(Tensor a, bool upper, bool vectors, bool wait, str accuracy, str? solver) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout),
+)
+_operator = torch.ops.eigh_autotune.eigh.default
+
+
+def _allocate(a: Tensor, upper: bool, vectors: bool, wait: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        a.new_empty(a.shape[:-1], dtype=a.dtype.to_real()),
+        a.new_empty(a.shape).mT if vectors else a.new_empty(0),
+        a.new_empty((0,) if wait else a.shape[:-2], dtype=torch.int32),
+    )
+
+
+def _kernel(
+    a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if a.numel() == 0:  # `vmap` over nothing.
+        return _allocate(a, upper, vectors, wait)
+    if wait and is_off():
+        values, q, info = *torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
+    else:
+        values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
+    return (
+        values,
+        a.new_empty(0) if q is None else q,
+        a.new_empty(0, dtype=torch.int32) if info is None else info,
+    )
+
+
+def _autograd(a: Tensor, upper: bool, vectors: bool, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    differentiate = gradients.needed(a)
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        values, q, info = _operator(a, upper, vectors or differentiate, *options)
+    if not differentiate:
+        return values, q, info
+    values, q = gradients.attach(a, values, q)
+    return values, q if vectors else a.new_empty(0), info
+
+
+def _vmap(_: Any, dims: tuple[int, ...], a: Tensor, upper: bool, vectors: bool, wait: bool, *options: Any) -> Any:
+    results = _operator(a.movedim(dims[0], 0), upper, vectors, wait, *options)
+    return results, (0, 0 if vectors else None, None if wait else 0)
+
+
+_library.impl("eigh", _kernel, "CompositeExplicitAutograd")
+_library.impl("eigh", _autograd, "Autograd")
+torch.library.register_fake(_operator, _allocate, lib=_library)
+torch.library.register_vmap(_operator, _vmap, lib=_library)

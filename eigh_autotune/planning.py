@@ -1,0 +1,125 @@
+"""`tune` and `explain`: plans, by tensor or by shape."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from eigh_autotune import api, chunks, dispatch, distributed, sharded
+from eigh_autotune.explanation import Explanation
+from eigh_autotune.problem import Accuracy, Problem
+from eigh_autotune.solvers import Solver
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Target = Tensor | tuple[int, ...] | str
+Device = torch.device | str | int | None
+
+
+def tune(
+    A: Target | list[Target],
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    vectors: bool = True,
+    accuracy: Accuracy = "full",
+    budget: float | None = None,
+    force: bool = False,
+    many: bool = False,
+    group: "ProcessGroup | None" = None,
+) -> Any:
+    """Searches for plans now, in any mode, and saves them. Returns a `Plan`, or a list of them for a list.
+
+    Args:
+        A: A tensor, whose data is not read; a shape, as (batch, n), "640x512" or a tensor's `shape`; or a list of these.
+        dtype, device: By default the tensor's; for a shape, fp32 on the current GPU, or on the CPU if there is none.
+        vectors: False tunes `eigvalsh`.
+        accuracy: As for `eigh`.
+        budget: Seconds for each search.
+        force: Search again even where there is a plan.
+        many: Tune the batches into which `eigh_many` would stack the list, and return their plans.
+        group: A `torch.distributed` group whose ranks all make this call. One searches, and all use its plans.
+    """
+    single = not isinstance(A, list | tuple) or (isinstance(A, tuple) and bool(A) and isinstance(A[0], int))
+    targets: Any = [A] if single else A
+
+    def list_problems() -> list[Problem]:
+        problems = [_problem(target, dtype, device, vectors, accuracy) for target in targets]
+        return _stacked(problems, group) if many else problems
+
+    if group is None:
+        plans = [dispatch.tune(problem, budget, force=force) for problem in list_problems()]
+    else:
+        plans = distributed.tune_shared(list_problems, budget, force, group)
+    return plans[0] if single and not many else plans
+
+
+def explain(
+    A: Target,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    vectors: bool = True,
+    accuracy: Accuracy = "full",
+    solver: str | Solver | None = None,
+) -> Explanation:
+    """The plan that `eigh(A)` would run, where it came from, its measurements and its runners-up. Never tunes.
+
+    The arguments are those of `tune` and `eigh`. Print the result to read it.
+    """
+    return dispatch.explain(_problem(A, dtype, device, vectors, accuracy), solver)
+
+
+def _problem(target: Any, dtype: torch.dtype | None, device: Device, vectors: bool, accuracy: Accuracy) -> Problem:
+    api.check_accuracy(accuracy)
+    if sharded.holds_whole_matrices(target):
+        target = target.to_local()
+    if isinstance(target, Tensor):
+        dtype, device, target = dtype or target.dtype, target.device if device is None else device, target.shape
+    dtype = dtype or torch.float32
+    if dtype not in api.DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(map(str, api.DTYPES))}, not {dtype!r}.")
+    return Problem(_device(device), dtype, *_batch_and_size(target), vectors, accuracy)
+
+
+def _batch_and_size(target: Any) -> tuple[int, int]:
+    sizes = target
+    if isinstance(target, str):
+        sizes = tuple(int(part) if part.strip().isdecimal() else 0 for part in target.lower().split("x"))
+    if isinstance(sizes, tuple | list) and len(sizes) >= 2 and all(type(size) is int and size > 0 for size in sizes):
+        if len(sizes) == 2 and not isinstance(sizes, torch.Size):
+            return sizes[0], sizes[1]
+        if sizes[-1] == sizes[-2]:
+            return math.prod(sizes[:-2]), sizes[-1]
+    raise ValueError(
+        f"Expected square matrices, not empty, or a shape such as (640, 512) or '640x512', not {target!r}."
+    )
+
+
+def _device(name: Device) -> torch.device:
+    """As a tensor on it would name it: a GPU with its index, and the CPU without."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device must be the CPU or one of the {torch.cuda.device_count()} CUDA devices, not {device}."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _stacked(problems: list[Problem], group: "ProcessGroup | None") -> list[Problem]:
+    """The batches that `eigh_many` would solve, on any rank of the group."""
+    members = [
+        chunks.Member(index, torch.empty((), dtype=dtype, device=device).expand(batch, n, n))
+        for index, (device, dtype, batch, n, *_) in enumerate(problems)
+    ]
+    shares = [dict(enumerate(members))] if group is None else distributed.share(members, group.size())[1]
+    gathered = [
+        chunk for share in shares if share for chunk in chunks.gather(share, problems[0].accuracy, chunks.CHUNK_BYTES)
+    ]
+    return list(dict.fromkeys(chunk.problem for chunk in gathered))
