@@ -1,0 +1,66 @@
+"""What `explain` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from eigh_autotune.plan import Choice, Plan, describe
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers import Solver
+from eigh_autotune.store import Source
+
+RUNNERS_UP_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What a call would run, and why. Prints itself."""
+
+    problem: Problem
+    solver: Solver
+    source: Source | Literal["default", "forced", "off"]
+    plan: Plan | None = None
+    path: Path | None = None
+    borrowed: bool = False  # The plan was measured for another key.
+    would_tune: bool = False  # The next call would search first, and may then run something else.
+    note: str = ""
+
+    @property
+    def diagonal_shortcut(self) -> bool:
+        return self.plan is not None and self.plan.diagonal_shortcut
+
+    def __repr__(self) -> str:
+        origin = {
+            "default": "no plan; the first default that supports the problem",
+            "forced": "solver=",
+            "off": "no plan",
+        }
+        source = origin.get(self.source, self.source)
+        if self.plan and self.borrowed:
+            source += f", borrowed from {self.plan.batch}x{self.plan.key.n}"
+        rows = [
+            ("solver", Choice.of(self.solver).label + (", with the diagonal shortcut" * self.diagonal_shortcut)),
+            ("source", source),
+            ("file", str(self.path or "")),
+            *(evidence(self.plan) if self.plan else []),
+            ("note", self.note),
+        ]
+        return "\n".join([describe(self.problem), *(f"  {name:<11} {text}" for name, text in rows if text)])
+
+
+def timing(plan: Plan) -> str:
+    text = f"{plan.milliseconds:g} ms at {plan.batch}x{plan.key.n}"
+    if plan.baseline:
+        text += f", {plan.speedup:.2f}x the speed of bare {plan.baseline.solver} ({plan.baseline.milliseconds:g} ms)"
+    return text
+
+
+def evidence(plan: Plan) -> list[tuple[str, str]]:
+    """What the search measured, as headings and lines."""
+    return [
+        ("time", timing(plan)),
+        ("accuracy", ", ".join(f"{name} {ratio:.2g}" for name, ratio in plan.errors if ratio)),
+        ("search", f"{len(plan.trials)} trials in {plan.search_seconds:.1f} s" + ", cut short" * plan.cut_short),
+        *(("runner-up", f"{each.label}: {each.milliseconds:g} ms") for each in plan.runners_up[:RUNNERS_UP_SHOWN]),
+        *((each.outcome, f"{each.label}: {each.reason}") for each in plan.rejected),
+    ]

@@ -1,0 +1,127 @@
+"""The `EIGH_AUTOTUNE_*` variables and their Python equivalent. The environment is read once, at first use."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from platformdirs import user_cache_path
+
+Mode = Literal["tune", "replay", "strict", "off"]
+Folder = str | os.PathLike[str]
+
+
+class Settings(NamedTuple):
+    """What is in force. A `mode` of None means `tune`, except that replicas then follow the fixed rule."""
+
+    cache: Path
+    mode: Mode | None = None
+    plans: tuple[Path, ...] = ()
+    budget: float | None = None
+    total_budget: float | None = None
+    quiet: bool = False
+
+    def budget_for(self, device: torch.device) -> float:
+        """Seconds for one first-use search."""
+        return self.budget or (5.0 if device.type == "cpu" else 20.0)
+
+    @property
+    def process_limit(self) -> float:
+        """Seconds for all the first-use searches of a process."""
+        return self.total_budget or max(120.0, self.budget or 0.0)
+
+
+def _mode(value: object) -> str:
+    mode = str(value).strip().lower()
+    if mode not in get_args(Mode):
+        raise ValueError
+    return mode
+
+
+def _folder(value: Folder) -> Path:
+    text = os.fspath(value).strip()
+    if not text:
+        raise ValueError
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _folders(value: Folder | Iterable[Folder]) -> tuple[Path, ...]:
+    if isinstance(value, str):
+        value = filter(str.strip, value.split(os.pathsep))
+    return (_folder(value),) if isinstance(value, os.PathLike) else tuple(map(_folder, value))
+
+
+def _seconds(value: float | str) -> float:
+    if not 0 < float(value) < math.inf:
+        raise ValueError
+    return float(value)
+
+
+def _switch(value: object) -> bool:
+    return ["0", "1", "false", "true", "no", "yes", "off", "on"].index(str(value).strip().lower()) % 2 == 1
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "mode": (_mode, "one of " + ", ".join(get_args(Mode))),
+    "cache": (_folder, "a folder"),
+    "plans": (_folders, "one or more folders"),
+    "budget": (_seconds, "a positive number of seconds"),
+    "total_budget": (_seconds, "a positive number of seconds"),
+    "quiet": (_switch, "one of 1, 0, true, false, yes, no, on, off"),
+}
+_overrides: dict[str, Any] = {}
+
+
+def parse(name: str, value: object, label: str | None = None) -> Any:
+    """The value of a setting in its own type, or a ValueError that names it and the choices."""
+    parser, choices = _PARSERS[name]
+    try:
+        return parser(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{label or name} must be {choices}, not {value!r}") from None
+
+
+@cache
+def current() -> Settings:
+    """The environment, with whatever `configure` set on top. Cheap enough for every call."""
+    values = {"cache": user_cache_path("eigh-autotune", appauthor=False), **_overrides}
+    for name in _PARSERS:
+        variable = f"EIGH_AUTOTUNE_{name.upper()}"
+        if name not in _overrides and os.environ.get(variable, "").strip():
+            values[name] = parse(name, os.environ[variable], variable)
+    return Settings(**values)
+
+
+def configure(
+    *,
+    mode: Mode | None = None,
+    cache: Folder | None = None,
+    plans: Folder | Iterable[Folder] | None = None,
+    budget: float | None = None,
+    total_budget: float | None = None,
+    quiet: bool | None = None,
+) -> AbstractContextManager[object]:
+    """Overrides the `EIGH_AUTOTUNE_*` variables of the same names for the whole process, from now on.
+
+    In a `with` statement, the earlier settings come back at the end of the block.
+    """
+    given = dict(mode=mode, cache=cache, plans=plans, budget=budget, total_budget=total_budget, quiet=quiet)
+    undo = ExitStack()
+    undo.callback(_override, _overrides)
+    _override(_overrides | {name: parse(name, value) for name, value in given.items() if value is not None})
+    return undo
+
+
+def reset() -> None:
+    """Forgets what `configure` set, and reads the environment again at the next use."""
+    _override({})
+
+
+def _override(values: dict[str, Any]) -> None:
+    global _overrides
+    _overrides = values
+    current.cache_clear()

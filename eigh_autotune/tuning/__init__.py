@@ -1,0 +1,5 @@
+"""Finding the fastest accurate solver for a problem. Only `search` and `space` import Optuna."""
+
+
+class SearchError(RuntimeError):
+    """A search ended with no candidate that it could recommend."""

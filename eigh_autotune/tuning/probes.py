@@ -1,0 +1,43 @@
+"""The matrices that candidates are timed on, and those that they are judged on."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.accuracy import exact_values
+from eigh_autotune.families import FAMILIES, HARD, generate
+from eigh_autotune.problem import Problem
+
+# Large matrices get only the first few families, so those that break the most solvers lead.
+TELLING = ("dense(12)", "clustered", "dense(0)", "geometric", "rankdef", "ones_spiked", "rank_one", "tiny_and_huge")
+PROBED = tuple(dict.fromkeys([*TELLING, *HARD, *FAMILIES]))
+PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
+FEWEST_PROBES, MOST_PER_FAMILY = 2, 4
+DISTINCT_ELEMENTS = 1 << 20  # A larger timing input repeats its first matrices.
+
+
+class Probes(NamedTuple):
+    matrices: Tensor
+    exact: Tensor
+
+
+def probes(device: torch.device, dtype: torch.dtype, n: int) -> Probes:
+    """Hard and ordinary matrices with their exact eigenvalues: every family at small n, two at the largest."""
+    count = max(PROBE_ELEMENTS[device.type] // n**2, FEWEST_PROBES)
+    each = min(max(count // (4 * len(PROBED)), 1), MOST_PER_FAMILY)
+    # Small matrices take more launches to build than arithmetic, so the host is quicker.
+    maker = device if n > 64 else torch.device("cpu")
+    matrices = torch.cat([generate(family, each, n, dtype=dtype, device=maker) for family in PROBED[:count]])
+    return Probes(matrices.to(device), exact_values(matrices).to(device))
+
+
+def dense(problem: Problem) -> Tensor:
+    """Gaussian matrices: nothing deflates and nothing converges early."""
+    distinct = min(problem.batch, max(DISTINCT_ELEMENTS // problem.n**2, 1))
+    matrices = generate("dense(0)", distinct, problem.n, dtype=problem.dtype, device=problem.device)
+    return matrices[torch.arange(problem.batch, device=problem.device) % distinct]
+
+
+def diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2).diag_embed()
