@@ -1,10 +1,15 @@
 """The one list of solvers. Adding a solver is one file and one line here."""
 
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
+from eigh_autotune.solvers.block_jacobi import BlockJacobi
+from eigh_autotune.solvers.cusolver_syev import CusolverSyev
+from eigh_autotune.solvers.cusolver_syevj import CusolverSyevj
 from eigh_autotune.solvers.jacobi import Jacobi
+from eigh_autotune.solvers.jacobi_cpu import JacobiCPU
+from eigh_autotune.solvers.sdc import SDC
 from eigh_autotune.solvers.torch_eigh import Torch
 
-SOLVERS: tuple[type[Solver], ...] = (Torch, Jacobi)
+SOLVERS: tuple[type[Solver], ...] = (Torch, CusolverSyev, CusolverSyevj, Jacobi, JacobiCPU, SDC, BlockJacobi)
 
 BY_NAME: dict[str, type[Solver]] = {solver.model_fields["name"].default: solver for solver in SOLVERS}
 
