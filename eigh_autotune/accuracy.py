@@ -54,8 +54,10 @@ def gate(n: int, accuracy: Accuracy) -> Errors:
 
 
 def lapack(n: int) -> Errors:
-    """A fit to the worst figures of LAPACK's divide and conquer over the families."""
-    return Errors(2.0, 2.0, 10 + 2 * math.sqrt(n), 4.0)
+    """A fit to the worst figures of LAPACK's divide and conquer over the families, from n = 2 to 2048."""
+    root = math.sqrt(n)
+    residual, orthogonality = 0.45 + 3 / root, 0.45 + 6 / root
+    return Errors(residual, orthogonality, 5 + root, residual + orthogonality)
 
 
 def measure(a: Tensor, values: Tensor, vectors: Tensor | None, exact: Tensor | None = None) -> Errors:

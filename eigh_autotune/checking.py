@@ -1,8 +1,8 @@
 """Judges the results of a solver whose accuracy depends on the data, in O(n^2) a matrix and without waiting.
 
 Each figure is a maximum over columns. A few products with fixed random vectors estimate the length of every column
-of A Q - Q diag(w) and of Q'Q - I, and the longest ones are then computed in full. That bounds each figure from below,
-and closely, so a result within the limits is never rejected. Everything runs in double precision.
+of A Q - Q diag(w) and of Q'Q - I, and the longest ones are then computed in full. That bounds both ratios from below,
+and closely, so neither raises a false alarm. Everything runs in double precision.
 """
 
 import torch
@@ -14,13 +14,13 @@ PROBES = 4
 ALL_COLUMNS = 48  # Up to this n, the full products cost less than choosing among their columns.
 
 
-def passes(a: Tensor, values: Tensor, vectors: Tensor, limits: Errors) -> Tensor:
-    """For each conditioned matrix, whether its pairs are finite and within the limits."""
-    verdicts = [_passes(a[part], values[part], vectors[part], limits) for part in parts(*values.shape)]
+def passes(a: Tensor, values: Tensor, vectors: Tensor, radius: Tensor, limits: Errors) -> Tensor:
+    """For each conditioned matrix, whether its pairs are within the limits. Values are judged against `radius`."""
+    verdicts = [_passes(a[part], values[part], vectors[part], radius[part], limits) for part in parts(*values.shape)]
     return verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
 
 
-def _passes(a: Tensor, values: Tensor, vectors: Tensor, limits: Errors) -> Tensor:
+def _passes(a: Tensor, values: Tensor, vectors: Tensor, radius: Tensor, limits: Errors) -> Tensor:
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
     size = one_norm(a)
     a, w, q = widen(a), values.double()[:, None, :], widen(vectors)
@@ -38,7 +38,7 @@ def _passes(a: Tensor, values: Tensor, vectors: Tensor, limits: Errors) -> Tenso
     return (
         (one_norm(residual) <= limits.residual * n * eps * size)
         & (one_norm(gram) <= limits.orthogonality * n * eps)
-        & (drift <= limits.value * eps * values.abs().amax(1))
+        & (drift <= limits.value * eps * radius)
         & values.isfinite().all(1)
     )
 

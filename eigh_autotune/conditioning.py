@@ -1,6 +1,8 @@
 """Turns a caller's matrices into what a `TensorSolver` may assume, and its results back into theirs.
 
-One triangle is mirrored, matrices that are not finite are blanked, and each matrix is scaled by a power of two.
+One triangle is mirrored, matrices that are not finite are blanked, and each matrix is shifted, then scaled by a
+power of two.
+
 A row with nothing off the diagonal is *decoupled*: its entry is an eigenvalue and has to come back bit for bit.
 Such rows move to the end and are *parked*: their entries are replaced by a number above the rest of the spectrum.
 A solver then returns them last, whatever else it does, and no shape depends on the data.
@@ -29,31 +31,43 @@ class Conditioned:
         del half
         self._entries = a.diagonal(0, 1, 2).real
         coupling = components(self.matrices).flatten(2).abs().amax(2)
-        sizes = coupling.maximum(self._entries.abs())
         self._parked: Tensor | None = None
-        if wait and coupling.min().item() > 0 and sizes.max().item() < math.inf:
-            self.matrices.diagonal(0, 1, 2).copy_(self._entries)
-            self._normalise(sizes)
+        if wait and coupling.min().item() > 0 and coupling.maximum(self._entries.abs()).max().item() < math.inf:
+            self._normalise(self._entries, coupling)
         else:
-            self._finite = sizes.isfinite().all(1)
-            self._park((coupling == 0) | ~self._finite[:, None], sizes)
+            self._finite = (coupling.isfinite() & self._entries.isfinite()).all(1)
+            self._park(coupling.masked_fill(~self._finite[:, None], 0))
 
-    def _normalise(self, sizes: Tensor) -> None:
-        self._scale = power_of_two(sizes.amax(1, keepdim=True))
+    def _normalise(self, entries: Tensor, coupling: Tensor) -> None:
+        """Writes the diagonal, shifts and scales.
+
+        Reflecting a matrix that is nearly a multiple of I piles up rounding errors on its diagonal. Taking out the
+        part that all diagonal entries have in common avoids that, and never enlarges an entry.
+        """
+        low, high = entries.aminmax(dim=1, keepdim=True)
+        self._shift = low.clamp(min=0).minimum(high)
+        entries = entries - self._shift
+        self._scale = power_of_two(coupling.maximum(entries.abs()).amax(1, keepdim=True))
+        self.matrices.diagonal(0, 1, 2).copy_(entries)
         components(self.matrices).flatten(1).div_(self._scale)
 
-    def _park(self, decoupled: Tensor, sizes: Tensor) -> None:
+    def _park(self, coupling: Tensor) -> None:
+        decoupled = coupling == 0
         self._order = decoupled.to(torch.uint8).argsort(dim=1, stable=True)
         self._parked = parked = decoupled.gather(1, self._order)
         self._entries = self._entries.gather(1, self._order)
         batch = torch.arange(len(parked), device=parked.device)[:, None, None]
         self.matrices = self.matrices[batch, self._order[:, :, None], self._order[:, None, :]].contiguous()
+        # The first row is coupled if any is, so with its entry the parked rows change neither shift nor scale.
+        first = self._entries[:, :1].masked_fill(parked[:, :1], 0)
+        self._normalise(first.where(parked, self._entries), coupling)
         self.matrices.masked_fill_(parked[:, :, None], 0)
-        diagonal = self.matrices.diagonal(0, 1, 2)
-        diagonal.copy_(self._entries.masked_fill(parked, 0))
-        self._normalise(sizes.masked_fill(decoupled, 0))
         bound = one_norm(self.matrices).minimum(torch.linalg.matrix_norm(self.matrices)).clamp(min=1)
-        diagonal += parked * (PARKING_MARGIN * bound[:, None])
+        self.matrices.diagonal(0, 1, 2).add_(parked * (PARKING_MARGIN * bound[:, None]))
+
+    def radius(self, values: Tensor) -> Tensor:
+        """The largest magnitude among the values before the shift, in the units of `matrices`."""
+        return (values + self._shift / self._scale).abs().amax(1)
 
     def unpark(self, solution: Solution) -> Solution:
         """Makes parked rows zero in `matrices`, and gives them exact pairs: they must hide no error from a check."""
@@ -70,7 +84,7 @@ class Conditioned:
     def restore(self, solution: Solution) -> Solution:
         """The solution of the caller's matrices, with column-major vectors."""
         values, vectors, info = solution
-        values = values * self._scale
+        values = self._shift.addcmul(values, self._scale)
         if self._parked is None:
             return Solution(values.contiguous(), None if vectors is None else column_major(vectors), info)
         values, ranking = self._entries.where(self._parked, values).sort(dim=1, stable=True)

@@ -1,7 +1,7 @@
 """Matrix families for probes, benchmarks and tests.
 
-A family is named with its parameter and an optional factor: "rankdef", "dense(2)", "clustered*1e-36". Matrices are built
-in double precision from a private generator and rounded once, so no setting of torch's changes them. The same
+A family is named with its parameter and an optional factor: "rankdef", "dense(2)", "clustered*1e-36". Matrices are
+built in double precision from a private generator and rounded once, so no setting of torch's changes them. The same
 arguments give the same matrices; the CPU and a GPU draw different ones.
 """
 

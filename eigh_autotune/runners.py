@@ -50,7 +50,8 @@ class TensorRunner:
         values, vectors, info = conditioned.unpark(solved)
         del solved
         if self._limits is not None and vectors is not None:
-            info = info.where(checking.passes(conditioned.matrices, values, vectors, self._limits), Info.FAILED)
+            passed = checking.passes(conditioned.matrices, values, vectors, conditioned.radius(values), self._limits)
+            info = info.masked_fill(~passed, Info.FAILED)
         solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info))
         if out is None:
             return solution

@@ -1,7 +1,7 @@
-import sys
-
 import pytest
 import torch
+
+from eigh_autotune import dispatch
 
 
 def pytest_collection_modifyitems(items):
@@ -23,5 +23,4 @@ def isolated_plans(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("EIGH_AUTOTUNE_PLANS", raising=False)
     monkeypatch.setenv("EIGH_AUTOTUNE_CACHE", str(tmp_path_factory.mktemp("plans")))
     monkeypatch.setenv("EIGH_AUTOTUNE_BUDGET", "0.3")
-    if dispatch := sys.modules.get("eigh_autotune.dispatch"):
-        dispatch.reset()
+    dispatch.reset()

@@ -8,8 +8,18 @@ from eigh_autotune.solvers.jacobi import Jacobi
 from eigh_autotune.solvers.jacobi_cpu import JacobiCPU
 from eigh_autotune.solvers.sdc import SDC
 from eigh_autotune.solvers.torch_eigh import Torch
+from eigh_autotune.solvers.tridiagonal import Tridiagonal
 
-SOLVERS: tuple[type[Solver], ...] = (Torch, CusolverSyev, CusolverSyevj, Jacobi, JacobiCPU, SDC, BlockJacobi)
+SOLVERS: tuple[type[Solver], ...] = (
+    Torch,
+    CusolverSyev,
+    CusolverSyevj,
+    Tridiagonal,
+    Jacobi,
+    JacobiCPU,
+    SDC,
+    BlockJacobi,
+)
 
 BY_NAME: dict[str, type[Solver]] = {solver.model_fields["name"].default: solver for solver in SOLVERS}
 

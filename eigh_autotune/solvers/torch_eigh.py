@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from eigh_autotune.accuracy import widen
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
 
@@ -31,7 +32,7 @@ class Torch(TensorSolver):
 
     def memory(self, problem: Problem) -> int:
         if problem.device.type == "cpu":
-            return 2 * problem.input_bytes
+            return (2 if problem.vectors else 4) * problem.input_bytes
         return 4 * problem.input_bytes + min(problem.batch, self.chunk) * BATCHED_WORKSPACE
 
     @classmethod
@@ -44,30 +45,39 @@ class Torch(TensorSolver):
         )
 
     def needs_check(self, problem: Problem) -> bool:
-        return problem.device.type != "cpu"
+        """LAPACK is sound. On a GPU, only values alone at the fast tier's limit can go unchecked."""
+        return problem.device.type != "cpu" and (problem.vectors or problem.accuracy == "full")
 
     def solve(self, a: Tensor, problem: Problem) -> Solution:
+        if problem.vectors or problem.accuracy == "fast":
+            return self._in_chunks(a, problem.vectors)
+        # Without vectors LAPACK iterates instead of dividing, and errs by up to n eps / 2. Single precision has a
+        # wider dtype to absorb that; double precision has to ask for the vectors.
+        values, _, info = self._in_chunks(widen(a), vectors=torch.finfo(a.dtype).bits == 64)
+        return Solution(values.to(a.dtype.to_real()), None, info)
+
+    def _in_chunks(self, a: Tensor, vectors: bool) -> Solution:
         threads = min(self.threads, torch.get_num_threads())
-        size = min(self.chunk, -(-problem.batch // threads))
-        if size == problem.batch:
-            return _solve(a, problem.vectors)
+        size = min(self.chunk, -(-len(a) // threads))
+        if size == len(a):
+            return _solve(a, vectors)
         if threads == 1:
-            return _join([_solve(part, problem.vectors) for part in a.split(size)])
+            return _join([_solve(part, vectors) for part in a.split(size)])
         with ThreadPoolExecutor(threads) as pool:  # A pool that outlived the call would hang in a forked child.
-            return _join(list(pool.map(lambda part: _solve(part, problem.vectors), a.split(size))))
+            return _join(list(pool.map(lambda part: _solve(part, vectors), a.split(size))))
 
 
 def _solve(a: Tensor, vectors: bool) -> Solution:
     """Calls the operator, since `patch()` may have replaced `torch.linalg.eigh` with this package's."""
     info = a.new_zeros(len(a), dtype=torch.int32)
     try:
-        values, columns = torch.ops.aten._linalg_eigh.default(a, "L", vectors)
+        values, columns = torch.ops.aten.linalg_eigh(a) if vectors else (torch.ops.aten.linalg_eigvalsh(a), None)
     except torch.linalg.LinAlgError:
         if len(a) > 1:  # One failure loses the whole call: find it by halving.
             return _join([_solve(half, vectors) for half in a.chunk(2)])
-        values, columns = torch.zeros_like(a[:, 0].real), torch.zeros_like(a)
+        values, columns = torch.zeros_like(a[:, 0].real), torch.zeros_like(a) if vectors else None
         info.fill_(Info.FAILED)
-    return Solution(values, columns if vectors else None, info)
+    return Solution(values, columns, info)
 
 
 def _join(pieces: list[Solution]) -> Solution:

@@ -1,0 +1,105 @@
+"""cuSOLVER's tridiagonal method: `XsyevBatched`, or `Xsyevd` one matrix at a time over several streams."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from eigh_autotune.problem import Problem, Solution
+from eigh_autotune.solvers import cusolver
+from eigh_autotune.solvers.base import TensorSolver
+from eigh_autotune.solvers.cusolver import Chunk
+from eigh_autotune.solvers.torch_eigh import BATCHED_WORKSPACE, LARGEST_CHUNK
+
+if TYPE_CHECKING:
+    from optuna.trial import BaseTrial
+
+LARGEST_N = 23170  # The workspace holds 4 n^2 entries, which the library counts in 32 bits.
+DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.complex64: 4, torch.complex128: 5}  # cudaDataType_t.
+
+_workspace_sizes: dict[tuple[Problem, bool], tuple[int, int]] = {}
+
+
+class CusolverSyev(TensorSolver):
+    """The vendor's best for most shapes, and the choice for complex matrices on a GPU."""
+
+    name: Literal["cusolver_syev"] = "cusolver_syev"
+    chunk: int = Field(default=LARGEST_CHUNK, ge=1, le=LARGEST_CHUNK)  # The most matrices in one batched call.
+    streams: int = Field(default=0, ge=0, le=16)  # 0 for the batched routine.
+
+    def supports(self, problem: Problem) -> bool:
+        if not cusolver.available(problem) or problem.n > LARGEST_N:
+            return False
+        return self.streams > 0 or cusolver.version() >= (11, 7, 1)
+
+    def memory(self, problem: Problem) -> int:
+        each = 4 * problem.n**2 * problem.dtype.itemsize + BATCHED_WORKSPACE
+        return problem.input_bytes + each * min(problem.batch, self.streams or self._chunk(problem))
+
+    @classmethod
+    def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
+        # A call per matrix can only win when the matrices are few or large.
+        counts = [count for count in (1, 4, 8) if count <= problem.batch <= problem.n // 4]
+        chunks = [LARGEST_CHUNK, *(chunk for chunk in (4096, 1024) if chunk < problem.batch)]
+        return cls(
+            chunk=trial.suggest_categorical("chunk", chunks), streams=trial.suggest_categorical("streams", [0, *counts])
+        )
+
+    def needs_check(self, problem: Problem) -> bool:
+        """Graded matrices can get vectors that are not orthogonal. Values alone are within the fast tier's limit."""
+        return problem.vectors or problem.accuracy == "full"
+
+    def solve(self, a: Tensor, problem: Problem) -> Solution:
+        if self.streams:
+            return cusolver.solve_in_chunks(a, problem, 1, lambda chunks: _spread(chunks, problem, self.streams))
+        return cusolver.solve_in_chunks(a, problem, self._chunk(problem), lambda chunks: _run(chunks, problem, True))
+
+    def _chunk(self, problem: Problem) -> int:
+        return min(self.chunk, max(cusolver.LARGEST_INDEX // (4 * problem.n**2), 1))
+
+
+def _run(chunks: list[Chunk], problem: Problem, batched: bool) -> None:
+    api = cusolver.api()
+    query, routine = (
+        (api.xsyev_batched_buffer_size, api.xsyev_batched) if batched else (api.xsyevd_buffer_size, api.xsyevd)
+    )
+    n, matrix_type, value_type = problem.n, DATA_TYPES[problem.dtype], DATA_TYPES[problem.dtype.to_real()]
+    with cusolver.handle(problem.device) as handle:
+        for chunk in chunks:
+            arguments = (*handle, int(problem.vectors), cusolver.LOWER, n)
+            arguments += (matrix_type, chunk.matrices, n, value_type, chunk.values, matrix_type)
+            count = (chunk.size,) if batched else ()
+            key = (problem._replace(batch=chunk.size), batched)
+            if key not in _workspace_sizes:
+                _workspace_sizes[key] = query(*arguments, *count)
+            device_bytes, host_bytes = _workspace_sizes[key]
+            on_device = cusolver.workspace(device_bytes, problem.device)
+            on_host = torch.empty(max(host_bytes, 1), dtype=torch.uint8, device="cpu")
+            routine(
+                *arguments, on_device.data_ptr(), device_bytes, on_host.data_ptr(), host_bytes, chunk.status, *count
+            )
+            del on_device  # The next chunk follows on the same stream, and takes its place.
+
+
+def _spread(chunks: list[Chunk], problem: Problem, count: int) -> None:
+    """`Xsyevd` waits for the device as it goes, so each stream needs a thread of its own."""
+    count = min(count, len(chunks))
+    if count == 1:
+        return _run(chunks, problem, batched=False)
+    caller = torch.cuda.current_stream(problem.device)
+    streams = [torch.cuda.Stream(problem.device) for _ in range(count)]
+
+    def lane(index: int) -> None:
+        with torch.cuda.device(problem.device), torch.cuda.stream(streams[index]):
+            _run(chunks[index::count], problem, batched=False)
+
+    for stream in streams:
+        stream.wait_stream(caller)
+    try:
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(lane, range(count)))
+    finally:
+        for stream in streams:
+            caller.wait_stream(stream)

@@ -1,0 +1,273 @@
+"""The executor's own work, driven by solvers that misbehave in known ways."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from contract import Case, assert_solves, bits, case, one_triangle
+
+from eigh_autotune import accuracy, checking, execution, runners
+from eigh_autotune.accuracy import gate, measure_each
+from eigh_autotune.execution import Executor
+from eigh_autotune.families import generate
+from eigh_autotune.problem import Info, Problem, Solution
+from eigh_autotune.solvers import KernelSolver, TensorSolver
+from eigh_autotune.solvers.torch_eigh import Torch
+
+CPU = torch.device("cpu")
+
+
+def lapack(a):
+    values, vectors = torch.linalg.eigh(accuracy.widen(a.cpu()))
+    return values.to(a.device, a.dtype.to_real()), vectors.to(a)
+
+
+def scripted(change=lambda a, solution: None, each=0):
+    """A solver that solves well, lets `change` spoil the solution, and claims `each` bytes a matrix."""
+
+    class Scripted(TensorSolver):
+        def supports(self, problem):
+            return True
+
+        def memory(self, problem):
+            return each * problem.batch
+
+        def solve(self, a, problem):
+            assert len(a) == problem.batch
+            solution = Solution(*lapack(a), a.new_zeros(len(a), dtype=torch.int32))
+            change(a, solution)
+            return solution
+
+    return Scripted(name="scripted")
+
+
+def dense(batch, n, device=CPU, dtype=torch.float32):
+    return Case.of(generate("dense(0)", batch, n, dtype=dtype)).to(device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_a_solver_sees_finite_full_matrices_of_moderate_size(device, dtype):
+    def look(a, solution):
+        assert a.is_contiguous() and torch.equal(a, a.mH)
+        largest = a.abs().amax((1, 2))
+        assert largest.min() >= 1 and largest.max() <= 4 * a.shape[-1]
+
+    inputs = case(24, dtype, device)
+    a = one_triangle(inputs.a, upper=True)
+    a[3, 0, 1] = torch.inf
+    info = Executor(scripted(look), inputs.problem()).launch(a, upper=True).info
+    assert info.tolist() == [Info.NOT_FINITE if index == 3 else Info.SOLVED for index in range(len(a))]
+
+
+SPOILERS = {
+    "duplicate vector": lambda s: s.vectors[2, :, 5].copy_(s.vectors[2, :, 4]),
+    "long vector": lambda s: s.vectors[2, :, 7].mul_(1.001),
+    "swapped vectors": lambda s: s.vectors[2, :, 3:5].copy_(s.vectors[2, :, 3:5].flip(1)),
+    "one wrong value": lambda s: s.values[2, 9].add_(1e-3),
+    "biased values": lambda s: s.values[2].mul_(1 + 40 * 2**-23),
+    "half precision": lambda s: s.vectors[2].copy_(s.vectors[2].half()),
+    "NaN in a vector": lambda s: s.vectors[2, 11, 6].fill_(torch.nan),
+    "infinite value": lambda s: s.values[2, -1].fill_(torch.inf),
+    "no convergence": lambda s: s.info[2].fill_(Info.FAILED),
+}
+
+
+@pytest.mark.parametrize("vectors", [True, False])
+@pytest.mark.parametrize("n", [20, 90])
+@pytest.mark.parametrize("fault", SPOILERS)
+def test_a_bad_result_is_caught_and_solved_again(device, fault, n, vectors):
+    inputs = dense(4, n, device)
+    run = Executor(scripted(lambda a, solution: SPOILERS[fault](solution)), inputs.problem(vectors))
+    assert run.launch(inputs.a).info.tolist() == [0, 0, Info.FAILED, 0]
+    assert run.fallbacks == 0
+    assert_solves(inputs, *run(one_triangle(inputs.a, True), upper=True))
+    assert run.fallbacks == 1
+
+
+def test_large_padding_hides_no_error_from_the_check(device):
+    inputs = Case.of(generate("padded_large", 4, 32)).to(device)
+    run = Executor(scripted(lambda a, solution: SPOILERS["one wrong value"](solution)), inputs.problem())
+    values, vectors = run(inputs.a)
+    assert run.fallbacks == 1
+    assert_solves(inputs, values, vectors)
+    assert_solves(Case.of(inputs.a[:, :20, :20]), values[:, :20].contiguous(), None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_the_probes_find_most_of_the_true_figures(dtype):
+    a = generate("mixed", 24, 100, dtype=dtype)
+    values, vectors = lapack(a)
+    vectors = vectors + 1e-5 * generate("dense(1)", 24, 100, dtype=dtype, seed=1).roll(50, 2)
+    loose = accuracy.Errors(*[torch.inf] * 4)
+    for figure, truth in zip(("residual", "orthogonality"), measure_each(a, values, vectors).T, strict=False):
+        for factor, expected in ((1.001, True), (0.7, False)):
+            limits = loose._replace(**{figure: factor * truth})
+            assert checking.passes(a, values, vectors, values.abs().amax(1), limits).tolist() == [expected] * 24
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("n", [5, 260])
+def test_the_safe_route_solves_hard_matrices(device, dtype, n):
+    inputs = case(n, dtype, device, ("dense(12)", "scattered", "tiny"))
+    run = Executor(scripted(lambda a, solution: solution.info.fill_(Info.FAILED)), inputs.problem())
+    assert_solves(inputs, *run(one_triangle(inputs.a, False)))
+    assert run.fallbacks == 3
+
+
+def test_lapack_failing_to_converge_raises_only_when_every_route_fails(monkeypatch):
+    a = generate("dense(0)", 5, 6)
+    a[3] *= torch.ones(6, 6).tril(1).triu(-1)
+    a[3, 0, 5] = a[3, 5, 0] = a[3, 0, 2] = a[3, 2, 0] = 1
+    inputs, real, cursed = Case.of(a), torch.ops.aten.linalg_eigh, [(5, 3)]
+
+    def eigh(matrices):
+        if any((matrices[:, i, j] == 0).any() for i, j in cursed):
+            raise torch.linalg.LinAlgError("failed to converge")
+        return real(matrices)
+
+    monkeypatch.setattr(torch.ops.aten, "linalg_eigh", eigh)
+    run = Executor(Torch(), inputs.problem())
+    assert_solves(inputs, *run(a))
+    assert run.fallbacks == 1
+    cursed.append((2, 0))
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 3\b.*converge"):
+        run(a)
+
+
+def test_slices_are_equal_and_bound_the_workspace(device):
+    sizes, inputs = [], dense(10, 6, device)
+    solver = scripted(lambda a, solution: sizes.append(len(a)), each=execution.SLICE_BYTES // 5)
+    assert_solves(inputs, *Executor(solver, inputs.problem())(inputs.a))
+    assert sizes == [4, 3, 3]
+
+
+def test_running_out_of_memory_halves_the_slices(device):
+    room, solved, inputs = [3], [], dense(11, 6, device)
+
+    def allocate(a, solution):
+        if len(a) > room[0]:
+            raise torch.OutOfMemoryError("no room")
+        solved.append(len(a))
+
+    run = Executor(scripted(allocate), inputs.problem())
+    assert_solves(inputs, *run(inputs.a))
+    assert solved == [3, 3, 3, 2]
+    room[0] = 0
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        run(inputs.a)
+    room[0] = 11
+    assert_solves(inputs, *run(inputs.a))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("vectors", [True, False])
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_shortcut_gives_the_solver_only_what_is_not_diagonal(device, dtype, vectors, upper, monkeypatch):
+    monkeypatch.setattr(accuracy, "ELEMENTS", 2 * 9**2)
+    names = ("diagonal", "dense(0)", "zero", "diagonal_sparse", "identity", "diagonal_positive", "band")
+    a = case(9, dtype, device, names).a
+    a[4, 8, 0] = a[4, 0, 8] = 1e-40  # Passes the screen.
+    a[3, 0, 0] = -0.0
+    for chosen, expected in (([0, 1, 2, 3, 4, 5, 6], [3]), ([0, 2, 3, 5], []), ([0, 4], [1]), ([1, 6], [2])):
+        sizes, inputs = [], Case.of(a[chosen])
+        solver = scripted(lambda a, solution, sizes=sizes: sizes.append(len(a)))
+        run = Executor(solver, inputs.problem(vectors), diagonal_shortcut=True)
+        assert_solves(inputs, *run(one_triangle(inputs.a, upper), upper))
+        assert sizes == expected
+
+
+@pytest.mark.parametrize("place", [(2, 2), (3, 2), (5, 0)])
+def test_the_shortcut_lets_no_nan_through(device, place):
+    a = generate("diagonal", 4, 6, device=device)
+    a[(2, *place)] = torch.nan
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 2\b"):
+        Executor(Torch(), Problem(device, a.dtype, 4, 6), diagonal_shortcut=True)(a)
+
+
+def test_expanded_conjugated_and_differentiable_views(device):
+    one = generate("dense(0)", 1, 7, dtype=torch.complex64, device=device)
+    a = one.clone().requires_grad_().conj().expand(3, 7, 7)
+    inputs = Case.of(a.detach().resolve_conj())
+    values, vectors = Executor(Torch(), inputs.problem(), diagonal_shortcut=True)(a)
+    assert not values.requires_grad
+    assert_solves(inputs, values, vectors)
+
+
+def test_nearly_a_multiple_of_the_identity_keeps_every_digit(device):
+    inputs = Case.of(generate("single_value", 8, 128)).to(device)
+    values, vectors = Executor(Torch(), inputs.problem())(inputs.a)
+    assert_solves(inputs, values, vectors, gate(128, "full")._replace(value=1))
+
+
+class Emulated(KernelSolver):
+    def memory(self, problem):
+        return 3 * problem.input_bytes
+
+    def schedule(self, problem, hardware):
+        raise AssertionError("the tests replace the program")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Puts LAPACK behind the interface of a kernel program, and lists the input of each launch."""
+    seen, zeros = [], torch.zeros
+
+    def program(solver, problem):
+        def run(a, upper, values, vectors, info):
+            assert a.is_contiguous() and len(a) == problem.batch and vectors.mT.is_contiguous()
+            seen.append(a)
+            solution = Executor(Torch(), problem).launch(a, upper)
+            solution.info[a[:, 0, 0] == 7] = Info.FAILED
+            for target, source in zip((values, vectors, info[: len(a)]), solution, strict=True):
+                target.copy_(source)
+            values[solution.info != 0] = torch.nan
+
+        return run
+
+    monkeypatch.setattr(runners, "_program", program)
+    monkeypatch.setattr(runners, "_host_info", runners._HostInfo())
+    monkeypatch.setattr(torch, "zeros", lambda *shape, pin_memory=False, **options: zeros(*shape, **options))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None))
+    return seen
+
+
+@pytest.mark.parametrize("slices", [1, 3])
+def test_a_kernels_info_leads_to_errors_and_second_solves(launches, monkeypatch, slices):
+    a = generate("dense(0)", 6, 5)
+    monkeypatch.setattr(execution, "SLICE_BYTES", 3 * a.nbytes // slices)
+    run = Executor(Emulated(name="emulated"), Problem(CPU, a.dtype, 6, 5))
+    a[5, 0, 0] = 7
+    assert_solves(Case.of(a), *run(a))
+    assert (run.fallbacks, len(launches)) == (1, slices)
+    a[5, 0, 0], a[4, 2, 1] = 1, torch.nan
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 4\b"):
+        run(a)
+    assert_solves(Case.of(a.triu() + a.triu(1).mT), *run(a, upper=True))
+    assert run.fallbacks == 1
+
+
+def test_a_kernel_reads_column_major_input_in_place(launches):
+    inputs = dense(3, 5)
+    a = one_triangle(inputs.a, upper=False).mT.contiguous().mT
+    assert_solves(inputs, *Executor(Emulated(name="emulated"), inputs.problem())(a))
+    assert launches[0].data_ptr() == a.data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "largest"), [(640, 512, 640), (2**27, 4, 2**27 - 1), (70000, 65, 65535), (70000, 64, 70000)]
+)
+def test_a_kernels_slices_respect_its_index_limits(batch, n, largest):
+    assert runners.KernelRunner(Emulated(name="emulated"), Problem(CPU, torch.float32, batch, n)).largest == largest
+
+
+def test_threads_share_an_executor_without_sharing_outcomes(launches):
+    good = dense(4, 5)
+    bad = good.a.clone()
+    bad[1, 0, 0] = torch.nan
+    run = Executor(Emulated(name="emulated"), good.problem())
+    expected = run(good.a)[0]
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(run, bad if index % 2 else good.a) for index in range(40)]
+    assert all(isinstance(future.exception(), torch.linalg.LinAlgError) for future in futures[1::2])
+    assert all(torch.equal(bits(future.result()[0]), bits(expected)) for future in futures[0::2])
