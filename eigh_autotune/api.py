@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._linalg import linalg_eigh as torch_eigh  # These two stay torch's own under `patch()`.
-from torch._C._linalg import linalg_eigvalsh as torch_eigvalsh
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -18,7 +16,17 @@ from eigh_autotune.ops import Result, decompose, is_off
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 
-DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+# Bound now, so that they stay torch's own under `patch()`.
+torch_eigh, torch_eigvalsh = torch.linalg.eigh, torch.linalg.eigvalsh
+Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out  # type: ignore[attr-defined]
+
+# Each dtype that has solvers, with that of its eigenvalues.
+DTYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
 TRIANGLES = ("L", "U", "l", "u")
 _TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _MISSING: Any = object()
@@ -60,8 +68,8 @@ def eigh(
     if result is None:
         return torch_eigh(a, UPLO) if out is None else torch_eigh(a, UPLO, out=out)
     if out is None:
-        return torch.return_types.linalg_eigh(result[:2])
-    return torch.return_types.linalg_eigh_out(_store(result, out))
+        return Eigh(result[:2])
+    return _EighOut(_store(result, out))
 
 
 def eigvalsh(
@@ -158,7 +166,7 @@ def _can_receive(a: Tensor, out: Any, count: int) -> bool:
         return False
     return all(
         type(part) in _TYPES and part.dtype == dtype and part.device == a.device and not gradients.needed(part)
-        for part, dtype in zip(out, (a.dtype.to_real(), a.dtype, torch.int32), strict=False)
+        for part, dtype in zip(out, (DTYPES.get(a.dtype), a.dtype, torch.int32), strict=False)
     )
 
 

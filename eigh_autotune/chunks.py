@@ -1,6 +1,7 @@
 """Solves a list on one process: stacks equal matrices into chunks, launches them all, and waits once."""
 
-from collections.abc import Iterator, Sequence
+import cmath
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import cycle
@@ -34,6 +35,13 @@ class Request(NamedTuple):
     @property
     def upper(self) -> bool:
         return self.UPLO in "Uu"
+
+    def check(self) -> None:
+        api.check_accuracy(self.accuracy)
+        if self.UPLO not in api.TRIANGLES:
+            raise RuntimeError(f"Expected UPLO argument to be 'L' or 'U', but got {self.UPLO}")
+        if self.chunk_bytes <= 0:
+            raise ValueError(f"chunk_bytes must be positive, not {self.chunk_bytes}.")
 
 
 class Member(NamedTuple):
@@ -96,6 +104,7 @@ def gather(members: dict[int, Member], accuracy: Accuracy, chunk_bytes: int) -> 
 
 def solve(members: Sequence[Member], request: Request) -> list[Pair]:
     """The decomposition of each member, differentiable."""
+    request.check()
     results: dict[int, Pair] = {}
     ours = {}
     for position, member in enumerate(members):
@@ -103,13 +112,12 @@ def solve(members: Sequence[Member], request: Request) -> list[Pair]:
             ours[position] = member
         else:
             results[position] = _solve_alone(member, request)
-    chunks = gather(ours, request.accuracy, request.chunk_bytes)
     if all([ops.is_eager(member.a) for member in ours.values()]):
-        with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
-            solved = _solve_overlapped(chunks, request)
+        detached = {position: Member(origin, a.detach()) for position, (origin, a) in ours.items()}
+        solved = _solve_overlapped(gather(detached, request.accuracy, request.chunk_bytes), request)
         results.update({position: differentiable(ours[position].a, pair) for position, pair in solved.items()})
     else:
-        for chunk in chunks:
+        for chunk in gather(ours, request.accuracy, request.chunk_bytes):
             results.update(_solve_traceably(chunk, request))
     return [results[position] for position in range(len(members))]
 
@@ -130,7 +138,8 @@ def _solve_traceably(chunk: Chunk, request: Request) -> dict[int, Pair]:
     try:
         return chunk.split(*api.eigh(chunk.stack(), request.UPLO, accuracy=request.accuracy, solver=request.solver))
     except torch.linalg.LinAlgError:
-        _name_culprit(chunk, request)
+        if not torch._C._are_functorch_transforms_active():  # Under `vmap` the data cannot be read.
+            require_finite(chunk.members.values(), request)
         raise
 
 
@@ -146,7 +155,7 @@ def _solve_overlapped(chunks: list[Chunk], request: Request) -> dict[int, Pair]:
         results.update(chunk.split(solution.values, solution.vectors))
     for chunk, executor, solution in zip(chunks, executors, solutions, strict=True):
         if solution.info.any():
-            _name_culprit(chunk, request)
+            require_finite(chunk.members.values(), request)
             values, vectors = executor.finish(chunk.stack(), request.upper, solution)
             assert vectors is not None
             results.update(chunk.split(values, vectors))
@@ -154,7 +163,7 @@ def _solve_overlapped(chunks: list[Chunk], request: Request) -> dict[int, Pair]:
 
 
 def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list[Solution]:
-    """Each stacked copy is freed as soon as its work is queued, so the next chunk reuses its memory and its workspace."""
+    """A stacked copy is freed once its work is queued, so the next chunk reuses its memory and its workspace."""
     solutions = {}
     small = [
         i
@@ -191,10 +200,11 @@ def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(device) for _ in range(_SIDE_STREAMS)]
 
 
-def _name_culprit(chunk: Chunk, request: Request) -> None:
+def require_finite(members: Iterable[Member], request: Request) -> None:
     """Raises for the first member that is not finite, if there is one."""
-    for origin, a in chunk.members.values():
-        if not (a.triu() if request.upper else a.tril()).isfinite().all():
+    # All the sums are queued before the first wait, and a finite sum clears a whole member.
+    for (origin, a), total in [(member, member.a.sum()) for member in members]:
+        if not cmath.isfinite(total.item()) and not (a.triu() if request.upper else a.tril()).isfinite().all():
             raise torch.linalg.LinAlgError(
                 f"eigh_many: tensors[{origin}] holds NaN or Inf in the triangle that is read."
             ) from None

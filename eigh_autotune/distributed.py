@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from eigh_autotune import api, chunks, dispatch
+from eigh_autotune import api, chunks, dispatch, ops
 from eigh_autotune.chunks import Member, Pair, Request
 from eigh_autotune.plan import Key, Plan
 from eigh_autotune.problem import Problem
@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _rank(group: "ProcessGroup") -> int:
+    if (rank := dist.get_rank(group)) < 0:
+        raise ValueError("This process is not a member of the group.")
+    return rank
+
+
 def gather_outcomes(work: Callable[[], T], group: "ProcessGroup") -> list[T]:
     """What `work` returned on each rank. If it raised on any rank it raises on all, so that none is left waiting."""
-    if dist.get_rank(group) < 0:
-        raise ValueError("This process is not a member of the group.")
     value, failure = None, None
     try:
         value = work()
@@ -54,6 +58,7 @@ def tune_shared(
     list_problems: Callable[[], list[Problem]], budget: float | None, force: bool, group: "ProcessGroup"
 ) -> list[Plan]:
     """The first rank with each kind of device searches, and every rank with that kind installs its plan."""
+    rank = _rank(group)
     problems: list[Problem] = []
 
     def describe() -> list[Key]:
@@ -62,20 +67,21 @@ def tune_shared(
 
     keys = gather_outcomes(describe, group)
     require_equal(gather_outcomes(lambda: [problem[1:] for problem in problems], group), "shapes, dtypes and options")
-    rank, plans = dist.get_rank(group), []
+    plans = []
     for problem, keys_by_rank in zip(problems, zip(*keys, strict=True), strict=True):
         searcher = keys_by_rank.index(keys_by_rank[rank])
         search = partial(dispatch.tune, problem, budget, force=force) if searcher == rank else lambda: None
         plan = gather_outcomes(search, group)[searcher]
         assert plan is not None
-        dispatch.install(plan)
+        dispatch.adopt(problem, plan)
         plans.append(plan)
     return plans
 
 
+@ops.untraced
 def solve_shared(members: Sequence[Member], request: Request, group: "ProcessGroup") -> list[Pair]:
     """Each rank solves its share of the list and broadcasts the results, a chunk at a time."""
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    rank, ranks = _rank(group), dist.get_world_size(group)
     pieces, shares = share([member for member in members if api.is_ours(member.a)], ranks)
     unshared = [member for member in members if not api.is_ours(member.a)]
     solved: dict[int, Pair] = {}
@@ -84,6 +90,8 @@ def solve_shared(members: Sequence[Member], request: Request, group: "ProcessGro
     def solve_own_share() -> Any:
         alone.update(zip((member.origin for member in unshared), chunks.solve(unshared, request), strict=True))
         solved.update(zip(shares[rank], chunks.solve(list(shares[rank].values()), request), strict=True))
+        # A rank whose own copy is broken must hear of it, as it would alone, whichever rank solves that matrix.
+        chunks.require_finite((piece for i, piece in enumerate(pieces) if i not in shares[rank]), request)
         return _describe(members, request)
 
     require_equal(gather_outcomes(solve_own_share, group), "shapes, dtypes, kinds of device and options")

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from eigh_autotune.products import matmul
 
@@ -28,14 +27,14 @@ def attach(a: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
     Autograd must not know `values` and `vectors` as views, or it would forbid changing the results in place.
     """
     with enable_single_level_autograd_function():
-        return _Decomposition.apply(a, (values, vectors))
+        return super(torch.autograd.Function, _Decomposition).apply(a, (values, vectors))
 
 
-class _Decomposition(_SingleLevelFunction):
+class _Decomposition(torch.autograd.Function):
     """An autograd node and no more, like those of torch's own operators.
 
-    A full `autograd.Function` takes `torch.func` transforms upon itself, so it cannot serve as an operator's autograd
-    kernel; and `torch.library.register_autograd` knows neither forward mode nor those transforms.
+    `attach` bypasses `Function.apply`, which takes `torch.func` transforms upon itself and so cannot run inside an
+    operator. `torch.library.register_autograd` is no way out: it knows neither forward mode nor those transforms.
     """
 
     @staticmethod

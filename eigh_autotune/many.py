@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from eigh_autotune import api, chunks, distributed
@@ -35,15 +34,7 @@ def eigh_many(
     Raises:
         torch.linalg.LinAlgError: A matrix is not finite. The message gives its index in the list.
     """
-    api.check_accuracy(accuracy)
-    if UPLO not in api.TRIANGLES:
-        raise RuntimeError(f"Expected UPLO argument to be 'L' or 'U', but got {UPLO}")
-    if chunk_bytes <= 0:
-        raise ValueError(f"chunk_bytes must be positive, not {chunk_bytes}.")
     request = chunks.Request(UPLO, accuracy, solver, chunk_bytes)
     members = [chunks.Member(index, a) for index, a in enumerate(tensors)]
-    if group is None:
-        results = chunks.solve(members, request)
-    else:
-        results = distributed.solve_shared(members, request, group)
-    return [torch.return_types.linalg_eigh(result) for result in results]
+    results = chunks.solve(members, request) if group is None else distributed.solve_shared(members, request, group)
+    return [api.Eigh(result) for result in results]

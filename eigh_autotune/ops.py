@@ -4,9 +4,11 @@ The operator is `torch.ops.eigh_autotune.eigh`. It is what `torch.compile`, `tor
 and modes see, and its kernel is the eager path.
 """
 
+import sys
 from ast import literal_eval
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +23,9 @@ from torch.compiler import is_compiling
 from eigh_autotune import dispatch, gradients, settings
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Values, vectors if they were asked for, and `info` if the call did not wait.
 Result = tuple[Tensor, Tensor | None, Tensor | None]
@@ -70,6 +75,17 @@ def refuse_capture() -> RuntimeError:
     )
 
 
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without its slow import in programs that never compile."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
+
+
 def _solve(
     a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
 ) -> Result:
@@ -78,7 +94,7 @@ def _solve(
         raise refuse_capture()
     shape = a.shape
     n = shape[-1]
-    flat = a if len(shape) == 3 else a.reshape(-1, n, n)
+    flat = a if len(shape) == 3 else a.unsqueeze(0) if len(shape) == 2 else a.reshape(-1, n, n)
     batch = shape[0] if flat is a else flat.shape[0]
     executor = dispatch.executor(Problem(a.device, a.dtype, batch, n, vectors, accuracy), solver, capturing)
     if wait:
@@ -88,12 +104,21 @@ def _solve(
         values, q, info = executor.launch(flat, upper)
     if flat is a:
         return values, q, info
+    if len(shape) == 2:  # Quicker than `view`, for the optimizers that call once per layer.
+        return values.squeeze(0), q if q is None else q.squeeze(0), info if info is None else info.squeeze(0)
     return values.view(shape[:-1]), q if q is None else q.view(shape), info if info is None else info.view(shape[:-2])
 
 
 def _to_text(solver: str | Solver | None) -> str | None:
     """An operator takes no objects, so a configured solver travels as the literal of its fields."""
-    return f"{solver.__dict__}" if isinstance(solver, Solver) else solver
+    if not isinstance(solver, Solver):
+        return solver
+    knobs = {knob: getattr(solver, knob) for knob in type(solver).__pydantic_fields__}
+    if is_compiling():  # Numbers that differ between calls turn symbolic, and text needs their values.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        knobs = {knob: guard_scalar(x) if isinstance(x, int | float) else x for knob, x in knobs.items()}
+    return "{" + ", ".join([f"{knob!r}: {value!r}" for knob, value in knobs.items()]) + "}"
 
 
 @lru_cache(maxsize=256)
@@ -104,7 +129,7 @@ def _from_text(text: str | None) -> str | Solver | None:
     return BY_NAME[fields["name"]].model_validate(fields)
 
 
-# A result that was not asked for is an empty tensor. The tags keep the operator out of Inductor's CUDA graphs: it may
+# A result that was not asked for is an empty tensor. A tag keeps the operator out of Inductor's CUDA graphs: it may
 # wait for the device, and a first call tunes, which must not allocate from a graph's pool.
 _library = torch.library.Library("eigh_autotune", "DEF")
 _library.define(
@@ -122,13 +147,14 @@ def _allocate(a: Tensor, upper: bool, vectors: bool, wait: bool, *_: Any) -> tup
     )
 
 
+@untraced
 def _kernel(
     a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if a.numel() == 0:  # `vmap` over nothing.
         return _allocate(a, upper, vectors, wait)
     if wait and is_off():
-        values, q, info = *torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
+        (values, q), info = torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
     else:
         values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
     return (
@@ -138,8 +164,10 @@ def _kernel(
     )
 
 
+@untraced
 def _autograd(a: Tensor, upper: bool, vectors: bool, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    differentiate = gradients.needed(a)
+    # A compiled graph opens its dual level without telling `forward_ad`, so the tensor itself is asked.
+    differentiate = gradients.needed(a) or torch._unpack_dual(a, 0)[1] is not None
     with torch._C._AutoDispatchBelowADInplaceOrView():
         values, q, info = _operator(a, upper, vectors or differentiate, *options)
     if not differentiate:

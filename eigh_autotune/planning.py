@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune import api, chunks, dispatch, distributed, sharded
+from eigh_autotune import api, chunks, dispatch, distributed, ops, sharded
 from eigh_autotune.explanation import Explanation
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import Solver
@@ -18,6 +18,7 @@ Target = Tensor | tuple[int, ...] | str
 Device = torch.device | str | int | None
 
 
+@ops.untraced
 def tune(
     A: Target | list[Target],
     *,
@@ -33,7 +34,7 @@ def tune(
     """Searches for plans now, in any mode, and saves them. Returns a `Plan`, or a list of them for a list.
 
     Args:
-        A: A tensor, whose data is not read; a shape, as (batch, n), "640x512" or a tensor's `shape`; or a list of these.
+        A: A tensor, whose data is not read; a shape, as (batch, n), "640x512" or a tensor's `shape`; or a list.
         dtype, device: By default the tensor's; for a shape, fp32 on the current GPU, or on the CPU if there is none.
         vectors: False tunes `eigvalsh`.
         accuracy: As for `eigh`.
@@ -56,6 +57,7 @@ def tune(
     return plans[0] if single and not many else plans
 
 
+@ops.untraced
 def explain(
     A: Target,
     *,

@@ -19,7 +19,7 @@ def holds_whole_matrices(a: Any) -> bool:
 
 
 def like(a: Any, local: Sequence[Tensor | None]) -> Any:
-    """Local values, vectors and info as DTensors placed like `a`. Shards may be uneven, so the shapes are spelled out."""
+    """Local values, vectors and info as DTensors placed like `a`. Shards may be uneven, so shapes are given."""
     layouts = (
         torch.empty(a.shape[:-1], device="meta"),
         torch.empty(a.shape, device="meta").mT,
