@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from eigh_autotune import chunks
 from eigh_autotune.problem import Accuracy, Problem
 
 
@@ -30,6 +31,16 @@ class Case(NamedTuple):
 
     def problems(self, device: torch.device, accuracy: Accuracy) -> list[Problem]:
         return [Problem(device, self.dtype, batch, n, self.vectors, accuracy) for batch, n in self.shapes]
+
+    def calls(self, device: torch.device, accuracy: Accuracy) -> list[Problem]:
+        """The problems that need plans: for a list, the batches into which `eigh_many` stacks it."""
+        if len(self.shapes) == 1:
+            return self.problems(device, accuracy)
+        stand_ins = [
+            torch.empty(n, n, dtype=self.dtype, device="meta") for batch, n in self.shapes for _ in range(batch)
+        ]
+        members = {index: chunks.Member(index, a) for index, a in enumerate(stand_ins)}
+        return [chunk.problem._replace(device=device) for chunk in chunks.gather(members, accuracy, chunks.CHUNK_BYTES)]
 
 
 def _case(batch: int, n: int, family: str = "dense(0)", dtype: torch.dtype = torch.float32) -> Case:

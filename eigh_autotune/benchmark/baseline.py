@@ -1,0 +1,86 @@
+"""What we are compared with: the fastest library routine for a batch, called bare."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.benchmark import clock
+from eigh_autotune.plan import Record
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers import BY_NAME, TensorSolver
+from eigh_autotune.solvers.torch_eigh import LARGEST_CHUNK
+
+Routine = Callable[[Tensor], object]
+
+STEADY = 0.1  # Seconds. One sample of a warm routine settles a comparison this long; a shorter one is repeated.
+WARMING_N = 1024  # The libraries use the same method for any larger matrix.
+GROWTH = 32  # The most that a slice grows in one step.
+
+
+class Entrant(Record):
+    """How one routine fared: timed on the whole batch, or else out of the race for the reason in `note`."""
+
+    routine: str
+    milliseconds: float | None = None
+    note: str | None = None
+
+
+def routines(problem: Problem) -> dict[str, Routine]:
+    """The library routines that support a problem, the likely winner first, since its time cuts the others short."""
+    found: dict[str, Routine] = {}
+    for name in ("cusolver_syev", "cusolver_syevj"):
+        solver = BY_NAME[name].default(problem)
+        if isinstance(solver, TensorSolver) and solver.supports(problem):
+            found[name] = partial(_bare, solver, problem)
+    return found | {"torch": partial(_torch, torch.linalg.eigh if problem.vectors else torch.linalg.eigvalsh)}
+
+
+def _bare(solver: TensorSolver, problem: Problem, a: Tensor) -> object:
+    return solver.solve(a, problem._replace(batch=a.shape[0], n=a.shape[1]))
+
+
+def _torch(solve: Routine, a: Tensor) -> object:
+    """On a GPU, torch fails or runs out of memory on a batch much longer than a chunk."""
+    return [solve(chunk) for chunk in a.split(LARGEST_CHUNK)] if a.is_cuda and len(a) > LARGEST_CHUNK else solve(a)
+
+
+def race(entrants: dict[str, Routine], inputs: Sequence[Tensor]) -> list[Entrant]:
+    """Times each routine, unless a part of the batch already takes it longer than another takes for the whole."""
+    a, best, results = inputs[0], math.inf, []
+    for name, run in entrants.items():
+        try:
+            run(a[:1, :WARMING_N, :WARMING_N].contiguous())  # Loads the library.
+            if note := _loses_on_a_slice(run, a, best):
+                results.append(Entrant(routine=name, note=note))
+                continue
+            seconds = clock.median_seconds(run, inputs, a.device)
+        except Exception as error:  # cuSOLVER's errors have no narrower base.
+            results.append(Entrant(routine=name, note=f"{type(error).__name__}: {error}"))
+        else:
+            best = min(best, seconds)
+            results.append(Entrant(routine=name, milliseconds=1e3 * seconds))
+    return results
+
+
+def winner(results: list[Entrant]) -> tuple[float, str]:
+    """The best time in milliseconds, and whose it is."""
+    timed = [(each.milliseconds, each.routine) for each in results if each.milliseconds is not None]
+    if not timed:
+        raise RuntimeError("no baseline: " + "; ".join(f"{each.routine}: {each.note}" for each in results))
+    return min(timed)
+
+
+def _loses_on_a_slice(run: Routine, a: Tensor, best: float) -> str | None:
+    size = 1
+    while size < len(a) and best < math.inf:
+        seconds = clock.seconds(run, a[:size], a.device)
+        if seconds > best and best < STEADY:
+            seconds = min(seconds, clock.seconds(run, a[:size], a.device))
+        if seconds > best:
+            return f"{1e3 * seconds:.3g} ms for {size} of the {len(a)} matrices"
+        # Aim a little past the best time, as if time were proportional to the batch.
+        size = math.ceil(size * min(max(1.2 * best / seconds, 2), GROWTH))
+    return None

@@ -1,0 +1,23 @@
+"""The `eigh-tune` command."""
+
+import typer
+
+from eigh_autotune.cli import bench, plans, report, tune
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.callback(invoke_without_command=True)(tune.tune)
+app.command("list")(plans.list_plans)
+app.command(short_help="Show the plan for a shape, and its search.")(plans.show)
+app.command()(plans.verify)
+app.command()(plans.clear)
+app.command(short_help="Compare speed with the fastest library routine.")(bench.bench)
+app.command(short_help="Write a web page with plots of the stored plans.")(report.report)
+
+
+def main() -> None:
+    app(prog_name="eigh-tune")

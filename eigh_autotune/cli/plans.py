@@ -1,0 +1,203 @@
+"""`eigh-tune list`, `show`, `verify` and `clear`."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from eigh_autotune import dispatch, settings, store
+from eigh_autotune.benchmark.suites import Shape
+from eigh_autotune.cli import options, output
+from eigh_autotune.cli.output import Cells, count, err, figure, out
+from eigh_autotune.explanation import evidence
+from eigh_autotune.plan import Device, ForeignPlanError, Plan, PlanError
+from eigh_autotune.store import Stored
+from eigh_autotune.tuning import offline
+from eigh_autotune.tuning.bench import gate_fault
+from eigh_autotune.tuning.offline import RemoteBench
+from eigh_autotune.tuning.worker import Worker, WorkerError
+
+SLOWER = 1.25  # A plan that takes this many times its recorded time is pointed out.
+
+Folder = Annotated[
+    Path | None,
+    typer.Argument(
+        exists=True,
+        file_okay=False,
+        metavar="[DIR]",
+        help="A folder of plans. Default: the pinned, cached and shipped ones.",
+    ),
+]
+
+
+def select(folder: Path | None, shapes: Sequence[Shape] | None, dtypes: Sequence[torch.dtype] | None) -> list[Stored]:
+    """The stored plans that serve these shapes and dtypes, or all of them, in the order to show them."""
+
+    def is_wanted(stored: Stored) -> bool:
+        key = stored.plan.key
+        fits = not shapes or any(n == key.n and key.batch / 2 < batch <= key.batch for batch, n in shapes)
+        return fits and (not dtypes or getattr(torch, key.dtype) in dtypes)
+
+    def place(stored: Stored) -> tuple[object, ...]:
+        key = stored.plan.key
+        return (
+            key.device.type == "cpu",
+            str(key.device),
+            key.dtype,
+            not key.vectors,
+            key.accuracy == "fast",
+            key.n,
+            key.batch,
+        )
+
+    return sorted(filter(is_wanted, store.listing_of(folder) if folder else store.listing()), key=place)
+
+
+def list_plans(
+    folder: Folder = None,
+    shapes: options.Shapes = None,
+    dtypes: options.Dtypes = None,
+    everything: Annotated[bool, typer.Option("--all", help="Include devices that are not attached.")] = False,
+) -> None:
+    """List the stored plans for the attached devices."""
+    plans = select(folder, shapes, dtypes)
+    here = {Device.of(device): device for device in options.attached()}
+    shown = [each for each in plans if everything or folder or each.plan.key.device in here]
+    for device in dict.fromkeys(each.plan.key.device for each in shown):
+        out.print(str(device), style="bold")
+        output.table(
+            [_listed(each, folder is None, device in here) for each in shown if each.plan.key.device == device]
+        )
+        out.print()
+    out.print(
+        f"{count(len(shown), 'plan')} in {folder}"
+        if folder
+        else f"{count(len(shown), 'plan')}. The cache is {settings.current().cache}"
+    )
+    if len(shown) < len(plans):
+        out.print(f"{len(plans) - len(shown)} more for other devices: add --all.")
+    if missed := sum(len(store.missed(device)) for device in here.values()):
+        out.print(f"{count(missed, 'shape')} had no plan: run `eigh-tune --missed`.")
+
+
+def _listed(stored: Stored, with_source: bool, is_attached: bool) -> Cells:
+    plan = stored.plan
+    notes = output.notes(plan) + ["other libraries"] * (is_attached and plan.is_stale)
+    return _named(plan) | output.measurements(plan) | {"source": stored.source * with_source, "note": ", ".join(notes)}
+
+
+def _named(plan: Plan) -> Cells:
+    sliced = f" (for up to {plan.key.batch})" * (2 * plan.batch <= plan.key.batch)
+    return {"shape": f"{plan.batch}x{plan.key.n}{sliced}", "kind": output.kind(plan.key)}
+
+
+def show(
+    subjects: Annotated[
+        list[str] | None, typer.Argument(metavar="[SHAPE|FILE]...", help="Such as 640x512, or a plan's file.")
+    ] = None,
+    shapes: options.Shapes = None,
+    dtypes: options.Dtypes = None,
+    accuracy: options.Tier = "full",
+    values_only: options.ValuesOnly = False,
+    gpu: options.Gpu = None,
+    device_name: options.DeviceName = None,
+) -> None:
+    """Show the plan that a shape would run, or the one in a file, with its search. Never tunes."""
+    if not (subjects or shapes):
+        output.fail("name a shape or a plan's file, as in `eigh-tune show 640x512`", 2)
+    files = [Path(text) for text in subjects or () if text.strip().lower().endswith(".json") or os.path.exists(text)]
+    wanted = [options.parse_shape(text) for text in subjects or () if Path(text) not in files] + (shapes or [])
+    for path in files:
+        try:
+            plan = store.read(path)
+        except PlanError as error:
+            output.fail(f"{path}: {error}")
+        out.print(f"{' '.join(_named(plan).values())} on {plan.key.device}")
+        for heading, text in [
+            ("solver", plan.label + ", with the diagonal shortcut" * plan.diagonal_shortcut),
+            *evidence(plan),
+        ]:
+            out.print(f"  {heading:<11} {text}")
+    if wanted:
+        device = options.choose_device(gpu, device_name)
+        for _, case in options.choose_cases(device, None, wanted, dtypes, values_only, ()):
+            out.print(repr(dispatch.explain(case.problems(device, accuracy)[0])))
+
+
+def verify(
+    folder: Folder = None,
+    shapes: options.Shapes = None,
+    dtypes: options.Dtypes = None,
+    gpu: options.Gpu = None,
+    device_name: options.DeviceName = None,
+    timeout: options.Timeout = offline.TIMEOUT,
+) -> None:
+    """Measure the accuracy and time of this device's stored plans again. Changes nothing."""
+    device = options.choose_device(gpu, device_name)
+    plans = [each for each in select(folder, shapes, dtypes) if each.plan.key.device == Device.of(device)]
+    damaged = _damaged([folder] if folder else [root for _, root in store.folders()])
+    if not plans:
+        output.fail(f"there are no plans for {Device.of(device)} to verify; `eigh-tune list --all` shows the others")
+    rows, faults = [], []
+    with Worker() as worker:
+        bench = RemoteBench(worker, timeout)
+        for number, (plan, source, path) in enumerate(plans, 1):
+            cells, fault = _verified(plan, device, bench)
+            rows.append(_named(plan) | {"source": source * (folder is None), "solver": plan.solver} | cells)
+            faults += [f"{path}: {fault}"] if fault else []
+            err.print(f"[{number}/{len(plans)}] {' '.join(_named(plan).values())}: {cells['result']}", style="dim")
+    out.print(f"\n{Device.of(device)}", style="bold")
+    output.table(rows)
+    out.print()
+    for fault in (*faults, *damaged):
+        out.print(f"FAILED {fault}", style="red")
+    out.print(f"{len(plans) - len(faults)} of {count(len(plans), 'plan')} passed.")
+    if faults or damaged:
+        raise typer.Exit(1)
+
+
+def _verified(plan: Plan, device: torch.device, bench: RemoteBench) -> tuple[Cells, str | None]:
+    """A plan's row, and why it fails. Being slow is no failure, since the machine may be busy."""
+    problem, solver = plan.key.problem(device, plan.batch), plan.build()
+    if not solver.supports(problem):
+        return {"result": "failed"}, f"{plan.label} does not support it here"
+    try:
+        bench.prepare(device)
+        errors = bench.errors(problem, solver)
+        milliseconds = 1e3 * bench.time(problem, solver, math.inf).seconds
+    except WorkerError as error:
+        return {"result": "failed"}, str(error)
+    fault = gate_fault(problem, errors)
+    result = "inaccurate" if fault else "ok, but slower" if milliseconds > SLOWER * plan.milliseconds else "ok"
+    times = {"stored ms": figure(plan.milliseconds), "ms now": figure(milliseconds)}
+    return times | output.accuracy({name: ratio for name, ratio in errors._asdict().items() if ratio}) | {
+        "result": result
+    }, fault
+
+
+def _damaged(folders: list[Path]) -> list[str]:
+    """What is wrong with each file that is named like a plan and is none, for this release or another."""
+    faults = []
+    for path in (
+        path for folder in folders for depth in ("", "*/") for path in sorted(folder.glob(f"{depth}*-n*-b*.json"))
+    ):
+        try:
+            store.read(path)
+        except ForeignPlanError:
+            pass
+        except PlanError as error:
+            faults.append(f"{path}: {error}")
+    return faults
+
+
+def clear() -> None:
+    """Delete the plans in your cache. Pinned and shipped plans, and any other files, stay."""
+    cache = settings.current().cache
+    with output.writing(cache):
+        removed = store.clear()
+        offline.forget_journals(cache)
+    out.print(f"Removed {count(removed, 'plan')} from {cache}")

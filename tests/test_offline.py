@@ -1,0 +1,155 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from eigh_autotune import settings, store
+from eigh_autotune.plan import Key
+from eigh_autotune.problem import Problem
+from eigh_autotune.tuning import offline
+from eigh_autotune.tuning.bench import Bench
+from eigh_autotune.tuning.worker import Worker, WorkerError, WorkerLost
+
+PROBLEM = Problem(torch.device("cpu"), torch.float32, 8, 12)
+
+
+class Local(Bench):
+    """Spares a test the seconds that a worker takes to start."""
+
+    seconds_lost = 0.0
+
+    def __init__(self, interrupt_at=None):
+        super().__init__()
+        self.timed, self.interrupt_at = [], interrupt_at
+
+    def prepare(self, device):
+        pass
+
+    def time(self, problem, solver, limit, bare=False):
+        if solver.name == self.interrupt_at:
+            raise KeyboardInterrupt
+        self.timed.append(solver.name)
+        return super().time(problem, solver, limit, bare)
+
+
+class Treacherous(Bench):
+    def time(self, problem, solver, limit, bare=False):
+        if solver.name == "sdc":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if solver.name == "block_jacobi":
+            raise torch.OutOfMemoryError("tried to allocate too much")
+        return super().time(problem, solver, limit, bare)
+
+
+def tune(folder, bench, problems=(PROBLEM,), budget=60.0, **options):
+    return list(offline.tune_all(problems, lambda _: budget, folder, bench, **options))
+
+
+def test_a_worker_outlives_an_error_and_is_killed_for_a_hang():
+    with Worker() as worker:
+        first = worker.call(os.getpid)
+        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
+            worker.call(int, "x")
+        assert worker.call(os.getpid) == first != os.getpid()
+        with pytest.raises(WorkerLost, match=r"no answer within 0\.1 s"):
+            worker.call(time.sleep, 1000, timeout=0.1)
+        with pytest.raises(ProcessLookupError):
+            os.kill(first, 0)
+
+
+def test_a_crash_and_a_lack_of_memory_cost_one_trial_each(tmp_path):
+    with Worker() as worker:
+        (outcome,) = tune(tmp_path, offline.RemoteBench(worker, kind=Treacherous))
+    reasons = {trial.solver: trial.reason for trial in outcome.plan.trials if trial.outcome == "failed"}
+    assert "crashed" in reasons["sdc"]
+    assert "OutOfMemoryError" in reasons["block_jacobi"]
+    assert [stored.plan for stored in store.listing_of(tmp_path)] == [outcome.plan]
+
+
+def test_time_lost_to_a_hang_is_given_back(tmp_path, monkeypatch):
+    class Hanging(Local):
+        def time(self, problem, solver, limit, bare=False):
+            if solver.name == "sdc":
+                self.seconds_lost += 300
+                raise WorkerLost("no answer within 300 s")
+            return super().time(problem, solver, limit, bare)
+
+    bench, monotonic = Hanging(), time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + bench.seconds_lost)
+    (outcome,) = tune(tmp_path, bench)
+    assert bench.seconds_lost == 300
+    assert "block_jacobi" in bench.timed
+    assert not outcome.plan.cut_short
+
+
+@pytest.mark.parametrize("torn", [b"", b'{"op_code":4,"wor', b"\0\0\0\0\n"])
+def test_a_rerun_resumes_from_the_journal(tmp_path, torn):
+    with pytest.raises(KeyboardInterrupt):
+        tune(tmp_path, Local(interrupt_at="block_jacobi"))
+    (journal,) = tmp_path.glob("*/*.journal")
+    journal.write_bytes(journal.read_bytes() + torn)
+    journal.with_suffix(".journal.lock").touch()
+
+    bench = Local()
+    (outcome,) = tune(tmp_path, bench)
+    assert "sdc" not in bench.timed
+    assert {"sdc", "block_jacobi"} <= {trial.solver for trial in outcome.plan.trials}
+    assert [path.suffix for path in tmp_path.glob("*/*")] == [".json"]
+
+
+def test_a_finished_plan_is_kept_unless_forced_and_a_short_one_goes_on(tmp_path):
+    (short,) = tune(tmp_path, Local(), budget=1e-6)
+    assert short.plan.cut_short
+    (finished,) = tune(tmp_path, Local())
+    assert (finished.status, finished.plan.cut_short) == ("tuned", False)
+
+    bench = Local()
+    assert tune(tmp_path, bench) == [finished._replace(status="kept")]
+    assert bench.timed == []
+    assert tune(tmp_path, bench, force=True)[0].plan.created > finished.plan.created
+
+
+def test_a_key_that_another_process_holds_is_left_to_it(tmp_path):
+    other = PROBLEM._replace(n=5)
+    outcomes = offline.tune_all([PROBLEM, other], lambda _: 1e-6, tmp_path, Local())
+    with settings.configure(cache=tmp_path):
+        held = store.lock(Key.of(PROBLEM), 0)
+        held.__enter__()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(next, outcomes).result().problem == other
+    (theirs,) = tune(tmp_path / "elsewhere", Local(), budget=1e-6)
+    store.write(theirs.plan, tmp_path)
+    held.__exit__(None, None, None)
+    assert list(outcomes) == [theirs._replace(status="kept")]
+
+
+def test_a_search_with_no_survivor_does_not_stop_the_next(tmp_path):
+    class Failing(Local):
+        def fit(self, problem, solver, limit):
+            if problem == PROBLEM:
+                raise MemoryError
+            return super().fit(problem, solver, limit)
+
+    failed, tuned = tune(tmp_path, Failing(), [PROBLEM, PROBLEM._replace(n=5)], budget=1e-6)
+    assert (failed.status, tuned.status) == ("failed", "tuned")
+    assert "MemoryError" in failed.reason
+
+
+def test_ctrl_c_keeps_finished_plans(tmp_path):
+    shapes = ["--shape=8x12", *(f"--shape=4x{n}" for n in range(200, 220))]
+    command = [sys.executable, "-m", "eigh_autotune", "--device=cpu", "--budget=60", f"--out={tmp_path}", *shapes]
+    like_a_terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **like_a_terminal) as job:
+        next(line for line in job.stderr if line.startswith("[1/21]"))
+        os.killpg(job.pid, signal.SIGINT)
+        table, rest = job.communicate(timeout=60)  # The pipes close only when the worker has gone too.
+    assert job.returncode == 130
+    assert "8x12" in table
+    assert "resumes" in rest
+    assert "Traceback" not in rest
+    assert 12 in [stored.plan.key.n for stored in store.listing_of(tmp_path)]
