@@ -28,6 +28,12 @@ GRACE = 40.0  # Seconds past its budget that another's search is waited for: its
 CLOSE_N, CLOSE_BATCH = 1.5, 4  # A pinned or shipped plan within these factors makes a search needless.
 FARTHEST_N = 4  # Past this factor, a default is a better guess than another shape's winner.
 
+_FIXED_RULE = (
+    "not tuning, so that replicas and reruns agree: plans come from the pinned and shipped ones alone. To tune, call "
+    "tune(..., group=), or pin the plans of `eigh-tune --missed --out DIR` with EIGH_AUTOTUNE_PLANS=DIR"
+)
+_SPENT = "this process has spent its time for tuning: new shapes borrow plans, and `eigh-tune --missed` tunes them"
+
 _in_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 _deterministic = torch.are_deterministic_algorithms_enabled
 
@@ -160,8 +166,8 @@ def _choose(problem: Problem, capturing: bool, measure: bool) -> Explanation:
                 f"no plan for {describe(problem)}, and the mode (EIGH_AUTOTUNE_MODE) is strict: "
                 "make one with `eigh-tune --missed`, or use mode replay to borrow the nearest"
             )
-        if fixed:
-            log.once(logging.INFO, _FIXED_RULE)
+        if choice.note in (_FIXED_RULE, _SPENT):
+            log.once(logging.INFO, choice.note)
     elif not fixed and choice.source in store.ON_DISK:
         _process.plans.setdefault(_slot(choice.plan.key), Stored(choice.plan, choice.source, choice.path))
     if capturing and not choice.solver.capturable:
@@ -170,12 +176,6 @@ def _choose(problem: Problem, capturing: bool, measure: bool) -> Explanation:
                 return Explanation(problem, solver, "default")
         raise RuntimeError(f"no solver for {describe(problem)} can be captured in a CUDA graph: solve it outside")
     return choice
-
-
-_FIXED_RULE = (
-    "not tuning, so that replicas and reruns agree: plans come from the pinned and shipped ones alone. To tune, call "
-    "tune(..., group=), or pin the plans of `eigh-tune --missed --out DIR` with EIGH_AUTOTUNE_PLANS=DIR"
-)
 
 
 def _look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
@@ -195,7 +195,7 @@ def _look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
     if fixed:
         note = _FIXED_RULE
     elif tunes:
-        note = "the next call tunes first" if may_tune else "this process has spent its time for tuning"
+        note = "the next call tunes first" if may_tune else _SPENT
     else:
         note = "mode is strict: a call raises" if config.mode == "strict" else f"mode is {config.mode}: never tunes"
     nearby = store.neighbours(key, store.READ_ONLY if fixed else store.ON_DISK)
@@ -283,8 +283,6 @@ def _first_use(problem: Problem) -> None:
     except (SearchError, TimeoutError) as error:
         _process.spent = max(_process.spent, spent + time.monotonic() - began)
         log.logger.info("no plan for %s (%s); `eigh-tune --missed` can tune it", describe(problem), error)
-    if not explain(problem).would_tune and _process.spent >= config.process_limit - budget / 4:
-        log.once(logging.INFO, "tuning time is spent: new shapes now borrow plans, and `eigh-tune --missed` tunes them")
 
 
 def _search(problem: Problem, budget: float, previous: Plan | None, insist: bool) -> Plan:
@@ -295,6 +293,8 @@ def _search(problem: Problem, budget: float, previous: Plan | None, insist: bool
     log.logger.info("%s %s, for up to %.3g s", verb, describe(problem), budget)
     with progress_bar(budget) as progress:
         plan = search(problem, budget, seeds=store.seeds(problem), previous=previous, progress=progress, insist=insist)
+    if problem.device.type == "cuda":
+        torch.cuda.empty_cache()  # The losers' workspaces.
     stored = _save(plan)
     _remember(stored)
     where = f"saved as {stored.path}" if stored.path else "not saved"

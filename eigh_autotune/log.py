@@ -9,12 +9,13 @@ from eigh_autotune import settings
 logger = logging.getLogger("eigh_autotune")
 
 
-class _UnlessHandled(logging.Handler):
+class _UnlessHandled(logging.StreamHandler):
     """Writes to standard error for as long as the program has no handler of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers and logger.propagate:
-            logging.StreamHandler(sys.stderr).emit(logging.makeLogRecord({"msg": self.format(record)}))
+            self.stream = sys.stderr  # It may have been redirected since.
+            super().emit(record)
 
 
 _handler = _UnlessHandled()

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, ValidationError
@@ -206,9 +206,14 @@ class Plan(Choice):
         installed = versions(self.key.device.type)
         return any(self.versions.get(name) != installed.get(name) for name in ("torch", "triton"))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it was measured on a batch of its key's range, and not on a slice."""
+        return self.batch <= self.key.batch < 2 * self.batch
+
     def problem(self, device: torch.device) -> Problem:
-        """A problem of this key: the one that was measured, unless that was on a slice."""
-        return self.key.problem(device, self.batch if self.key.batch < 2 * self.batch else self.key.batch)
+        """A problem of this key: the one that was measured, unless that was a slice."""
+        return self.key.problem(device, self.batch if self.is_whole else self.key.batch)
 
     def solver_for(self, problem: Problem) -> Solver | None:
         """The solver to run on a problem of this or a nearby key, or None if it does not support the problem.
@@ -225,7 +230,7 @@ class Plan(Choice):
 
     def to_json(self) -> str:
         """One field a line, then one trial a line."""
-        fields = {"format": self.format, "key": None} | self.model_dump(mode="json")
+        fields: dict[str, Any] = {"format": self.format, "key": None} | self.model_dump(mode="json")
         lines = [f'  "{name}": {json.dumps(value)},' for name, value in fields.items() if name != "trials"]
         trials = [{name: value for name, value in trial.items() if value is not None} for trial in fields["trials"]]
         rows = ",\n".join(f"    {json.dumps(trial)}" for trial in trials)

@@ -51,7 +51,7 @@ def _folder(value: Folder) -> Path:
 
 def _folders(value: Folder | Iterable[Folder]) -> tuple[Path, ...]:
     if isinstance(value, str):
-        value = filter(str.strip, value.split(os.pathsep))
+        value = [part for part in value.split(os.pathsep) if part.strip()]
     return (_folder(value),) if isinstance(value, os.PathLike) else tuple(map(_folder, value))
 
 

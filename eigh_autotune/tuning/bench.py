@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -24,8 +25,10 @@ from eigh_autotune.tuning import probes
 
 GROWTH = 4  # Each part of a problem has this many times the entries of the one before.
 SMALLEST_N = 1024  # Below this, libraries switch methods, and a smaller matrix can take longer.
-SAMPLE_SECONDS, MOST_SAMPLES = 0.02, 15  # A quick solve is repeated until either is reached.
+SAMPLE_SECONDS, MOST_SAMPLES = 0.02, 50  # A quick solve is repeated until either is reached.
 MOST_ROUNDS = 100
+LONG_SECONDS = 0.1  # Beside a run this long, setting up an executor does not count.
+JUDGED_ELEMENTS = 1 << 20  # At a time, so that the gate needs little memory.
 
 
 class Timing(NamedTuple):
@@ -34,6 +37,7 @@ class Timing(NamedTuple):
     seconds: float
     batch: int
     n: int
+    crowded: bool = False  # The batch was cut for lack of memory.
 
     def covers(self, problem: Problem) -> bool:
         return (self.batch, self.n) == (problem.batch, problem.n)
@@ -71,17 +75,18 @@ class Bench:
 
     @_isolated()
     def fit(self, problem: Problem, solver: Solver, limit: float) -> Timing:
-        """Times the solver on as much of the batch as fits in memory and takes no more than about `limit` seconds."""
+        """Times the solver on as much of the batch as fits in memory and is sure to take under `limit` seconds.
+
+        If even one matrix may take longer, the answer is for one matrix or a corner of it.
+        """
+        crowded = False
         while True:
             try:
-                timing = self.time(problem, solver, limit)
-                if timing.covers(problem) or timing.n < problem.n:
-                    return timing
-                return self.time(problem._replace(batch=timing.batch), solver, math.inf)
+                return self.time(self._affordable(problem, solver, limit), solver, math.inf)._replace(crowded=crowded)
             except torch.OutOfMemoryError:
                 if problem.batch == 1:
                     raise
-            self._input = None
+            self._input, crowded = None, True
             problem = problem._replace(batch=problem.batch // 2)
 
     @_isolated()
@@ -92,10 +97,7 @@ class Bench:
         """
         self._dense(problem)
         before = math.inf
-        # Our kernels are never slow by orders of magnitude, and other shapes could cost them a compilation.
-        for part in [] if isinstance(solver, KernelSolver) or limit == math.inf else _parts(problem):
-            if not solver.supports(part):
-                continue
+        for part in _parts(problem, solver, limit):
             known = self._part_times.setdefault((part, solver, bare), [])
             # A first run may load or compile, so it takes two to condemn.
             while not known or _bound(problem, part, min(known), before) > limit:
@@ -105,7 +107,7 @@ class Bench:
             before = min(known)
         run = self._runner(problem, solver, bare)
         samples = [_clock(run, problem.device)]
-        if bare and before < math.inf and samples[0] > 5 * SAMPLE_SECONDS:  # The parts have warmed the library up.
+        if bare and before < math.inf and samples[0] > LONG_SECONDS:  # The parts have warmed the library up.
             return Timing(samples[0], problem.batch, problem.n)
         samples = [_clock(run, problem.device)]
         while sum(samples) < SAMPLE_SECONDS and len(samples) < MOST_SAMPLES and min(samples) < 2 * limit:
@@ -116,20 +118,17 @@ class Bench:
     def errors(self, problem: Problem, solver: Solver) -> Errors:
         """The worst figures over the probes."""
         matrices, exact = self._probes(problem.device, problem.dtype, problem.n)
+        # The batch can decide which of our kernels run, so for them the probes ride at the head of a whole one.
         if not isinstance(solver, KernelSolver):
-            return accuracy.measure(matrices, *Executor(solver, problem._replace(batch=len(matrices)))(matrices), exact)
-        # The batch can decide which kernels run, so the probes ride at the head of a whole one.
-        executor, a, figures = Executor(solver, problem), self._dense(problem), []
+            problem = problem._replace(batch=len(matrices))
+        executor, figures = Executor(solver, problem), []
+        step = max(JUDGED_ELEMENTS // problem.n**2, 1)
         for some, truth in zip(matrices.split(problem.batch), exact.split(problem.batch), strict=True):
-            head = a[: len(some)]
-            saved = head.clone()
-            try:
-                head.copy_(some)
-                values, vectors = executor(a)
-            finally:
-                head.copy_(saved)
-            vectors = None if vectors is None else vectors[: len(some)]
-            figures.append(accuracy.measure(some, values[: len(some)], vectors, truth))
+            values, vectors = executor(some) if len(some) == problem.batch else self._ride(executor, some)
+            for start in range(0, len(some), step):
+                part = slice(start, min(start + step, len(some)))
+                columns = None if vectors is None else vectors[part]
+                figures.append(accuracy.measure(some[part], values[part], columns, truth[part]))
         return Errors(*map(max, zip(*figures, strict=True)))
 
     @_isolated()
@@ -139,18 +138,37 @@ class Bench:
         """Each entrant's times, taken in turns for about `seconds` and at least once, on dense or diagonal input."""
         a = probes.diagonal(self._dense(problem)) if diagonal else self._dense(problem)
         runs = [partial(Executor(solver, problem, shortcut), a) for solver, shortcut in entrants]
-        for run, entrant in zip(runs, entrants, strict=True):
-            if entrant.diagonal_shortcut and diagonal:  # Nothing else runs here for the first time.
-                run()
-        samples: list[list[float]] = [[] for _ in runs]
-        deadline = time.perf_counter() + seconds
-        for turn in range(MOST_ROUNDS):
-            for place in range(len(runs)):
-                entrant_now = (place + turn) % len(runs)
-                samples[entrant_now].append(_clock(runs[entrant_now], problem.device))
-            if time.perf_counter() > deadline:
+        first = [_clock(run, problem.device) for run in runs]
+        # A first run warms up. Only long ones count too, and never the shortcut's answer, which loads kernels.
+        counts = min(first) > LONG_SECONDS and not diagonal
+        samples = [[each] if counts else [] for each in first]
+        deadline = time.perf_counter() + seconds - sum(first)
+        for turn in range(1, MOST_ROUNDS):
+            if samples[0] and time.perf_counter() > deadline:
                 break
+            for place in range(turn, turn + len(runs)):
+                samples[place % len(runs)].append(_clock(runs[place % len(runs)], problem.device))
         return samples
+
+    def _affordable(self, problem: Problem, solver: Solver, limit: float) -> Problem:
+        """The first part whose successor could take over `limit`, were time proportional to work; else the whole."""
+        for part, following in pairwise([*_parts(problem, solver, limit), problem]):
+            self._dense(part)
+            run = self._runner(part, solver, bare=False)
+            growth = following.batch / part.batch * (following.n / part.n) ** 3
+            if all(_clock(run, part.device) * growth > limit for _ in range(2)):
+                return part
+        return problem
+
+    def _ride(self, executor: Executor, matrices: Tensor) -> tuple[Tensor, Tensor | None]:
+        a = self._dense(executor.problem)
+        head = a[: len(matrices)]
+        saved = head.clone()
+        try:
+            head.copy_(matrices)
+            return executor(a)
+        finally:
+            head.copy_(saved)
 
     def _runner(self, problem: Problem, solver: Solver, bare: bool) -> Callable[[], object]:
         assert self._input is not None
@@ -172,13 +190,16 @@ def gate_fault(problem: Problem, errors: Errors) -> str | None:
     return errors.excess(accuracy.gate(problem.n, problem.accuracy))
 
 
-def _parts(problem: Problem) -> list[Problem]:
-    """Ever larger parts, up to half of the whole: a corner of one large matrix, then slices of the batch."""
-    corners = [problem._replace(batch=1, n=problem.n >> halvings) for halvings in (3, 2, 1)]
-    slices = [problem._replace(batch=GROWTH**power) for power in range(problem.batch.bit_length())]
-    return [part for part in corners if part.n >= SMALLEST_N] + [
-        part for part in slices if 2 * part.batch <= problem.batch
-    ]
+def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:
+    """Ever larger parts, up to half of the whole: corners of one large matrix, then slices of the batch."""
+    # Our kernels are never slow by orders of magnitude, and other shapes could cost them a compilation.
+    if isinstance(solver, KernelSolver) or limit == math.inf:
+        return []
+    sizes = [problem.n >> halvings for halvings in (3, 2, 1)]
+    batches = [GROWTH**power for power in range(problem.batch.bit_length())]
+    corners = [problem._replace(batch=1, n=n) for n in sizes if n >= SMALLEST_N]
+    slices = [problem._replace(batch=batch) for batch in batches if 2 * batch <= problem.batch]
+    return [part for part in corners + slices if solver.supports(part)]
 
 
 def _bound(whole: Problem, part: Problem, seconds: float, before: float) -> float:

@@ -28,8 +28,9 @@ def probes(device: torch.device, dtype: torch.dtype, n: int) -> Probes:
     each = min(max(count // (4 * len(PROBED)), 1), MOST_PER_FAMILY)
     # Small matrices take more launches to build than arithmetic, so the host is quicker.
     maker = device if n > 64 else torch.device("cpu")
-    matrices = torch.cat([generate(family, each, n, dtype=dtype, device=maker) for family in PROBED[:count]])
-    return Probes(matrices.to(device), exact_values(matrices).to(device))
+    families = [generate(family, each, n, dtype=dtype, device=maker) for family in PROBED[:count]]
+    exact = torch.cat([exact_values(matrices) for matrices in families])
+    return Probes(torch.cat(families).to(device), exact.to(device))
 
 
 def dense(problem: Problem) -> Tensor:

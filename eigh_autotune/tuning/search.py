@@ -87,8 +87,7 @@ class _Search:
         self.cut_short = False
 
     def run(self, seeds: list[Solver], previous: Plan | None) -> Plan:
-        wanted = self.problem
-        starts = defaults(wanted)
+        starts = defaults(self.problem)
         incumbent = previous.build() if previous else starts[0]
         first = self.fit([incumbent, *starts], previous)
         self.resume(starts, previous)
@@ -102,11 +101,8 @@ class _Search:
             self.attempt(solver)
         winner = self.final(incumbent)
 
-        # A compiler or a card that was busy or full must not fix a slow plan for good.
-        favourite = self.trials.get(starts[0])
-        hampered = (favourite and favourite.outcome == "failed") or (
-            wanted.device.type == "cuda" and self.problem != wanted
-        )
+        # A broken compiler must not fix a slow plan for good.
+        self.cut_short |= starts[0] in self.trials and self.trials[starts[0]].outcome == "failed"
         shortcut = self.wants_shortcut(winner)
         baseline = self.baseline(starts) or (previous.baseline if previous and self.continues(previous) else None)
         return Plan.model_validate(
@@ -117,10 +113,10 @@ class _Search:
                 "diagonal_shortcut": shortcut,
                 "batch": self.problem.batch,
                 "baseline": baseline,
-                "cut_short": self.cut_short or bool(hampered),
+                "cut_short": self.cut_short,
                 "search_seconds": self.elapsed + (previous.search_seconds if previous else 0),
                 "created": datetime.now(UTC),
-                "versions": versions(wanted.device.type),
+                "versions": versions(self.problem.device.type),
                 "trials": list(self.trials.values()),
             }
         )
@@ -145,7 +141,7 @@ class _Search:
             return not self.insist and self.elapsed > self.budget
         # A solver's first trial compiles all of its kernels and a later one few, hence the cap.
         expected = min(self.costs.get(type(solver), 0.0), self.budget / 8)
-        closing = min(6 * self.seconds(self.lead) + 0.2, self.budget / 4)
+        closing = min(8 * self.seconds(self.lead) + 0.2, self.budget / 3)
         return self.elapsed + expected + closing > self.budget
 
     def report(self, trying: str) -> None:
@@ -164,9 +160,7 @@ class _Search:
     def fit(self, solvers: list[Solver], previous: Plan | None) -> dict[Solver, Timing | Exception]:
         """Settles the batch to measure at, with the first solver that runs. Returns what was learnt on the way."""
         limit = max(self.budget / CALLS_PER_BUDGET, SHORTEST_LIMIT)
-        if previous and (
-            self.problem.device.type == "cpu" or previous.problem(self.problem.device).batch == previous.batch
-        ):
+        if previous and previous.is_whole:
             self.problem, limit = self.problem._replace(batch=previous.batch), math.inf
         outcomes: dict[Solver, Timing | Exception] = {}
         for solver in dict.fromkeys(solvers):
@@ -185,6 +179,7 @@ class _Search:
             if too_slow and not self.insist and not isinstance(solver, KernelSolver):
                 raise SearchError(f"one matrix takes too long for a search of {self.budget:.3g} s")
             self.problem = self.problem._replace(batch=timing.batch)
+            self.cut_short = timing.crowded  # So that a process with more room measures the whole batch.
             return outcomes | {solver: timing}
         raise SearchError(f"every solver failed on {describe(self.problem)}: {_reason(next(iter(outcomes.values())))}")
 
@@ -208,10 +203,11 @@ class _Search:
         for solver in starts:
             if solver not in self.trials and solver.supports(self.problem):
                 yield solver
-        finished: set[type[Solver]] = set()
-        while centre := next((each for each in self.promising() if type(each) not in finished), None):
-            yield from self.explore(centre)
-            finished.add(type(centre))
+        for deep in (False, True):
+            finished: set[type[Solver]] = set()
+            while start := next((each for each in self.promising() if type(each) not in finished), None):
+                yield from self.explore(start, deep)
+                finished.add(type(start))
 
     def promising(self, factor: float = PROMISING) -> list[Solver]:
         """Settings near the lead: the sound ones by speed, then inaccurate ones, whose knobs may yet mend them."""
@@ -220,23 +216,21 @@ class _Search:
             each for each in (*self.ranking(), *inaccurate) if self.seconds(each) <= factor * self.seconds(self.lead)
         ]
 
-    def explore(self, start: Solver) -> Iterator[Solver]:
-        space, whole, stalled = self.space(start), self.space(start).whole(start), 0
-
-        def best(factor: float = PROMISING) -> Solver | None:
-            return next((each for each in self.promising(factor) if type(each) is type(start)), None)
-
-        centre = start
-        while leader := best():
+    def explore(self, centre: Solver, deep: bool) -> Iterator[Solver]:
+        """One solver's settings: those a knob away from its best, and then, if `deep`, those further off."""
+        kind, space = type(centre), self.space(centre)
+        whole = space.whole(centre) if deep else None
+        while leader := next((each for each in self.promising() if type(each) is kind), None):
             # The centre stays put for a gain within noise, or the search would wander.
             if self.trials[centre].outcome != "timed" or self.seconds(leader) < (1 - MARGIN) * self.seconds(centre):
-                centre, stalled = leader, 0 if leader != centre else stalled
-            solver = next((each for each in space.around(centre) if each not in self.trials), None)
-            if solver is None and best(CONTENDING):
-                if whole is not None:
-                    solver = next((each for each in whole if each not in self.trials), None)
-                elif stalled < PATIENCE:
-                    solver, stalled = space.sample(set(self.trials)), stalled + 1
+                centre = leader
+            around = list(space.around(centre))
+            further = deep and leader in self.promising(CONTENDING)
+            solver = next((each for each in around + (whole or []) * further if each not in self.trials), None)
+            if solver is None and further and whole is None:
+                tried = [each for each in self.trials if type(each) is kind]
+                if len(set(tried[tried.index(centre) + 1 :]) - set(around)) < PATIENCE:
+                    solver = space.sample(set(tried))
             if solver is None:
                 return
             yield solver
@@ -282,7 +276,7 @@ class _Search:
     def race(self, entrants: list[Entrant], diagonal: bool = False) -> list[list[float]] | None:
         seconds = min(self.budget / 20, 5 * len(entrants) * self.seconds(self.lead) + 0.02)
         try:
-            return self.bench.race(self.problem, entrants, 0.0 if diagonal else seconds, diagonal)
+            return self.bench.race(self.problem, entrants, min(seconds, 0.01) if diagonal else seconds, diagonal)
         except Exception as error:
             logger.debug("could not time %s again: %s", entrants[0].solver.name, _reason(error))
             return None
