@@ -30,6 +30,13 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def inverse_root(x: tl.tensor) -> tl.tensor:
+    """The hardware's estimate after one Newton step."""
+    y = tl.rsqrt(x)
+    return y + 0.5 * y * (1.0 - (x * y) * y)
+
+
+@triton.jit
 def magnitude(x: tl.tensor) -> tl.tensor:
     """The bits of |x|. They order as |x| does, with Inf and NaN above all numbers, so a maximum keeps them."""
     if x.dtype == tl.float64:
@@ -47,8 +54,20 @@ def is_finite(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_pair(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Powers of two, both normal: `down` brings a `magnitude` to about 1, and `up` undoes that."""
-    real: tl.constexpr = by_width(bits.dtype, tl.float32, tl.float64)
+    real: tl.constexpr = real_type(bits.dtype)
     mantissa: tl.constexpr = by_width(bits.dtype, 23, 52)
     bias: tl.constexpr = by_width(bits.dtype, 127, 1023)
     exponent = tl.minimum(tl.maximum(bits >> mantissa, 1), 2 * bias - 1)
     return ((2 * bias - exponent) << mantissa).to(real, bitcast=True), (exponent << mantissa).to(real, bitcast=True)
+
+
+@triton.constexpr_function
+def word_type(dtype: tl.dtype) -> tl.dtype:
+    """The integer as wide as `dtype`."""
+    return tl.int64 if dtype.primitive_bitwidth == 64 else tl.int32
+
+
+@triton.constexpr_function
+def real_type(dtype: tl.dtype) -> tl.dtype:
+    """The float as wide as `dtype`."""
+    return tl.float64 if dtype.primitive_bitwidth == 64 else tl.float32

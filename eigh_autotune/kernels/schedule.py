@@ -70,6 +70,7 @@ class Schedule:
 
     def __init__(self, dtype: torch.dtype, hardware: Hardware) -> None:
         self.dtype = dtype
+        self.word = torch.int64 if dtype == torch.float64 else torch.int32  # The integer of the same width.
         self.hardware = hardware
         self.matrices = Parameter(0, dtype)
         self.upper = Parameter(1, None)

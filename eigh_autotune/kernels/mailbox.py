@@ -1,0 +1,75 @@
+"""Messages between the programs of one launch, through global memory and without fences.
+
+The lowest bit of each word is a tag, so a word is its own ready flag. A team has two boxes and uses them in turn;
+the tag flips every second turn. Each program hears from all the others in every turn, so none can be two turns
+ahead and overwrite a box that is still being read. Boxes start as zeros, and the first tag is 1.
+
+Gluon's loops are meant to be the same for all threads, but a shared verdict on each poll would put a reduction and
+two barriers into the one path that sets the speed. So threads poll by themselves, on scalars derived from
+`thread_index`, and `gathered` turns what they got into a tensor again.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from eigh_autotune.kernels.numbers import real_type, word_type
+
+FIRST_TURN = gl.constexpr(2)
+PATIENCE = gl.constexpr(1 << 23)  # Polls before a thread gives up: some seconds.
+
+
+@gluon.constexpr_function
+def _typed(text: str, dtype: gl.dtype) -> str:
+    """Fills in PTX's name for a word (%W) and for the register that holds one (%R)."""
+    wide = dtype.primitive_bitwidth == 64
+    return text.replace("%W", "b64" if wide else "b32").replace("%R", "l" if wide else "r")
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def gathered(own: gl.tensor, index: gl.tensor) -> gl.tensor:
+    """Each thread's own scalar as one tensor, laid out like `index`, which has one entry per thread."""
+    bits = own.to(word_type(own.dtype), bitcast=True)
+    move: gl.constexpr = _typed("mov.%W $0, $1;", own.dtype)
+    bits = gl.inline_asm_elementwise(move, _typed("=%R,%R,r", own.dtype), [bits, index], bits.dtype, False, 1)
+    return bits.to(own.dtype, bitcast=True)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """The same values, computed by here. The compiler would otherwise put the work off until after the wait."""
+    bits = x.to(word_type(x.dtype), bitcast=True)
+    bits = gl.inline_asm_elementwise(_typed("mov.%W $0, $1;", x.dtype), _typed("=%R,%R", x.dtype), [bits], bits.dtype, False, 1)
+    return bits.to(x.dtype, bitcast=True)
+
+
+@gluon.constexpr_function
+def _store(run: int, dtype: gl.dtype) -> tuple[str, str]:
+    """Operands come `run` at a time: unused results, addresses, words, masks."""
+    words = ", ".join(f"${2 * run + word}" for word in range(run))
+    store = f".v{run}.%W [${run}], {{{words}}}" if run > 1 else f".%W [$1], {words}"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, ${3 * run}, 0; @p st.relaxed.gpu.global{store}; }}"
+    return _typed(text, dtype), _typed(",".join(kind for kind in ("=r", "l", "%R", "r") for _ in range(run)), dtype)
+
+
+@gluon.jit
+def send(address: gl.tensor, value: gl.tensor, tag: gl.tensor, mask: gl.tensor, RUN: gl.constexpr = 1) -> None:
+    """A thread's words go in aligned runs of RUN, which share their mask."""
+    word = (value.to(tag.dtype, bitcast=True) & -2) | tag
+    store: gl.constexpr = _store(RUN, tag.dtype)
+    gl.inline_asm_elementwise(store[0], store[1], [address, word, mask.to(gl.int32)], gl.int32, False, RUN)
+
+
+@gluon.jit
+def poll(address: gl.tensor, tag: gl.tensor, mask: gl.tensor, late: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The value, or 0 where masked, and `late` with its lowest bit set if the word has not arrived."""
+    load: gl.constexpr = _typed(
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.%W $0, $2; @p ld.relaxed.gpu.global.%W $0, [$1]; }", tag.dtype
+    )
+    arguments = (address, tag, gl.to_tensor(mask).to(gl.int32))
+    word = gl.inline_asm_elementwise(load, _typed("=%R,l,%R,r", tag.dtype), arguments, tag.dtype, False, 1) ^ tag
+    return word.to(real_type(tag.dtype), bitcast=True), late | word

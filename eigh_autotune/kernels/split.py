@@ -1,0 +1,83 @@
+"""fp32 products on tensor cores: an operand is a high and a low fp16 part, and a product takes three of the four terms.
+
+Operands are at most 2 in magnitude and are carried times SCALE, which keeps the low part of a unit vector normal.
+In memory a row holds its high parts and then its low parts. An fp64 operand is a single part, itself.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+SCALE = tl.constexpr(2.0**12)
+
+
+def part_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float16
+
+
+@triton.jit
+def split(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    if x.dtype == tl.float64:
+        return (x,)
+    else:
+        high = x.to(tl.float16)
+        return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def joined(parts: tl.tuple) -> tl.tensor:
+    if len(parts) == 1:
+        return parts[0]
+    else:
+        return parts[0].to(tl.float32) + parts[1].to(tl.float32)
+
+
+@triton.jit
+def transposed(parts: tl.tuple) -> tuple[tl.tensor, ...]:
+    if len(parts) == 1:
+        return (parts[0].T,)
+    else:
+        return parts[0].T, parts[1].T
+
+
+@triton.jit
+def accumulate(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """total + a b, in units of SCALE^2.
+
+    Tensor cores round each addition towards zero. Small terms go first, and where that bias would cost
+    orthogonality, callers take short `product`s and add them up themselves.
+    """
+    if len(a) == 1:
+        return tl.dot(a[0], b[0], total, out_dtype=tl.float64)
+    else:
+        return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], total)))
+
+
+@triton.jit
+def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a b, in units of SCALE."""
+    real: tl.constexpr = tl.float64 if len(a) == 1 else tl.float32
+    return accumulate(a, b, tl.zeros([a[0].shape[0], b[0].shape[1]], real)) * (1.0 / SCALE)
+
+
+@triton.jit
+def row_start(Parts: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return Parts + row * width * (1 if Parts.dtype.element_ty == tl.float64 else 2)
+
+
+@triton.jit
+def load_split(Parts: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
+    at = row_start(Parts, rows[:, None], width) + columns[None, :]
+    if Parts.dtype.element_ty == tl.float64:
+        return (tl.load(at),)
+    else:
+        return tl.load(at), tl.load(at + width)
+
+
+@triton.jit
+def store_split(
+    Parts: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, parts: tl.tuple, mask: tl.tensor
+) -> None:
+    at = row_start(Parts, rows[:, None], width) + columns[None, :]
+    for part in tl.static_range(len(parts)):
+        tl.store(at + part * width, parts[part], mask)

@@ -1,0 +1,34 @@
+"""The arrays that the stages of the tridiagonal solver hand to each other."""
+
+import torch
+import triton.language as tl
+
+from eigh_autotune.kernels.schedule import Schedule
+from eigh_autotune.problem import Info
+
+SOLVED = tl.constexpr(int(Info.SOLVED))
+NOT_FINITE = tl.constexpr(int(Info.NOT_FINITE))
+FAILED = tl.constexpr(int(Info.FAILED))
+
+
+class Batch:
+    """`size` matrices of order `n`. Rows and columns are `padded` to whole tiles, so that loads are aligned."""
+
+    def __init__(self, schedule: Schedule, size: int, n: int, padded: int) -> None:
+        real = schedule.dtype
+        self.size, self.n, self.padded = size, n, padded
+        self.work = schedule.reserve(real, size, padded, padded)  # The scaled matrix, then reflectors, then vectors.
+        self.diagonal = schedule.reserve(real, size, padded)
+        self.subdiagonal = schedule.reserve(real, size, padded)
+        self.status = schedule.reserve(torch.int32, size)
+        self.count = schedule.reserve(torch.int32, size)  # Coupled rows; they come first.
+        self.order = schedule.reserve(torch.int32, size, padded)  # The input row at each position.
+        self.place = schedule.reserve(torch.int32, size, padded)  # Where each eigenpair goes in the output.
+        self.kept = schedule.reserve(real, size, padded)  # The input's diagonal, by position.
+        self.largest = schedule.reserve(schedule.word, size)  # `magnitude` of the largest coupled entry.
+
+    @property
+    def whole_row(self) -> dict[str, int]:
+        """Launch settings of a kernel whose program holds one entry for each row. Few variants serve all n."""
+        block = min(block for block in (256, 1024, 2048, 8192) if block >= self.padded)
+        return {"BLOCK": block, "num_warps": min(block // 64, 32)}
