@@ -56,7 +56,7 @@ def gate(n: int, accuracy: Accuracy) -> Errors:
 def lapack(n: int) -> Errors:
     """A fit to the worst figures of LAPACK's divide and conquer over the families, from n = 2 to 2048."""
     root = math.sqrt(n)
-    residual, orthogonality = 0.45 + 3 / root, 0.45 + 6 / root
+    residual, orthogonality = 0.7 + 2.5 / root, 0.45 + 6 / root
     return Errors(residual, orthogonality, 5 + root, residual + orthogonality)
 
 

@@ -24,36 +24,43 @@ def _passes(a: Tensor, values: Tensor, vectors: Tensor, radius: Tensor, limits: 
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
     size = one_norm(a)
     a, w, q = widen(a), values.double()[:, None, :], widen(vectors)
-    if n <= ALL_COLUMNS:
-        chosen, chosen_values = q, w
-        gram = q.mH @ q
-        gram.diagonal(0, 1, 2).sub_(1)
-    else:
-        columns = _suspects(a, w, q)[:, None, :]
+    chosen, chosen_values = q, w
+    if n > ALL_COLUMNS:
+        probes = _probes(q)
+        residuals = (probes @ a) @ q - (probes @ q) * w
+        columns = torch.cat([_longest(residuals), _longest(w)], 2)  # Values err most at the ends.
         chosen, chosen_values = q.gather(2, columns.expand(-1, n, -1)), w.gather(2, columns)
-        gram = (chosen.mH @ q).mH - (torch.arange(n, device=a.device)[:, None] == columns).to(q.dtype)
     residual = a @ chosen - chosen * chosen_values
     # How far each value lies from its vector's Rayleigh quotient, which is far closer to the truth.
     drift = (chosen.conj() * residual).sum(1).abs().amax(1)
     return (
         (one_norm(residual) <= limits.residual * n * eps * size)
-        & (one_norm(gram) <= limits.orthogonality * n * eps)
+        & (orthogonality_loss(q) <= limits.orthogonality * n * eps)
         & (drift <= limits.value * eps * radius)
         & values.isfinite().all(1)
     )
 
 
-def _suspects(a: Tensor, w: Tensor, q: Tensor) -> Tensor:
-    """The columns that look worst by each figure, and the two ends, where the values err most."""
-    probes = _probes(a.shape[-1], a.device).to(a.dtype).expand(len(a), -1, -1)
-    projected = probes @ q
-    residual = (probes @ a) @ q - projected * w
-    gram = (q @ probes.mT).mH @ q - probes
-    lengths = torch.stack([residual.abs().sum(1), gram.abs().sum(1), w[:, 0].abs()], 1)
-    return lengths.topk(PROBES, dim=2).indices.flatten(1)
+def orthogonality_loss(vectors: Tensor) -> Tensor:
+    """|Q'Q - I| of each matrix, or a close lower bound."""
+    n, q = vectors.shape[-1], widen(vectors)
+    if n <= ALL_COLUMNS:
+        gram = q.mH @ q
+        gram.diagonal(0, 1, 2).sub_(1)
+        return one_norm(gram)
+    probes = _probes(q)
+    columns = _longest((q @ probes.mT).mH @ q - probes)
+    gram = (q.gather(2, columns.expand(-1, n, -1)).mH @ q).mH
+    return one_norm(gram - (torch.arange(n, device=q.device)[:, None] == columns).to(q.dtype))
 
 
-def _probes(n: int, device: torch.device) -> Tensor:
+def _longest(matrices: Tensor) -> Tensor:
+    """The indices of a few of the longest columns, (batch, 1, PROBES)."""
+    return matrices.abs().sum(1, keepdim=True).topk(PROBES, dim=2).indices
+
+
+def _probes(q: Tensor) -> Tensor:
     """Hashed from their positions: no generator is drawn from, and a CUDA graph can capture it."""
-    places = torch.arange(1, PROBES * n + 1, dtype=torch.float64, device=device)
-    return (places.sin() * 65537).cos().view(PROBES, n)
+    batch, n, _ = q.shape
+    places = torch.arange(1, PROBES * n + 1, dtype=torch.float64, device=q.device)
+    return (places.sin() * 65537).cos().to(q.dtype).view(PROBES, n).expand(batch, -1, -1)

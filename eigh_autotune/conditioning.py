@@ -1,7 +1,6 @@
 """Turns a caller's matrices into what a `TensorSolver` may assume, and its results back into theirs.
 
-One triangle is mirrored, matrices that are not finite are blanked, and each matrix is shifted, then scaled by a
-power of two.
+One triangle is mirrored, matrices that are not finite are blanked, and each is shifted and scaled by a power of two.
 
 A row with nothing off the diagonal is *decoupled*: its entry is an eigenvalue and has to come back bit for bit.
 Such rows move to the end and are *parked*: their entries are replaced by a number above the rest of the spectrum.

@@ -213,6 +213,13 @@ def _wilkinson(draw: _Draw, size: int | None = None) -> Tensor:
     return draw.diagonal((place - (size - 1) / 2).abs()) + beside.diag(1) + beside.diag(-1)
 
 
+def _graded_tridiagonal(draw: _Draw) -> Tensor:
+    """Rows of random sizes over twelve decades."""
+    sizes = 10 ** (-12 * draw.uniform(draw.n))
+    beside = (sizes[:, 1:] * sizes[:, :-1]).sqrt()
+    return draw.diagonal(sizes * draw.gaussian(draw.n).real) + beside.diag_embed(1) + beside.diag_embed(-1)
+
+
 def _padded(draw: _Draw, constant: float) -> Tensor:
     """Five eighths of the rows are dense, as in 20 padded to 32."""
     size = -(-5 * draw.n // 8)
@@ -286,6 +293,7 @@ _HARD: dict[str, Callable[[_Draw], Tensor]] = {
     "wilkinson_glued": partial(_wilkinson, size=21),
     "wilkinson_rotated": lambda draw: draw.rotated(_wilkinson(draw)),
     "wilkinson_glued_rotated": lambda draw: draw.rotated(_wilkinson(draw, 21)),
+    "graded_tridiagonal": _graded_tridiagonal,
     "padded_zeros": partial(_padded, constant=0),
     "padded_identity": partial(_padded, constant=1),
     "padded_large": partial(_padded, constant=1e8),

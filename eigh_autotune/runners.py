@@ -92,7 +92,7 @@ class KernelRunner:
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         if out is None:
             out = outputs(a, self._problem.vectors)
-        self._program(len(a))(*_row_major(a, upper), *out)
+        self._program(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
         return out
 
     def solve_and_wait(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:

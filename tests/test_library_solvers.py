@@ -43,6 +43,29 @@ def test_values_alone_keep_the_promise_where_lapacks_iteration_does_not(family, 
     assert_solves(inputs, *Executor(Torch(), inputs.problem(vectors=False))(inputs.a))
 
 
+def test_vectors_stay_orthogonal_where_divide_and_conquer_loses_digits():
+    inputs = Case.of(generate("graded_tridiagonal", 1500, 40, dtype=torch.float64))
+    run = Executor(Torch(), inputs.problem())
+    assert_solves(inputs, *run(inputs.a))
+    assert run.fallbacks == 0
+
+
+@pytest.mark.parametrize(("leak", "fallbacks"), [(1e-11, 0), (0.5, 1)])
+def test_a_small_loss_of_orthogonality_is_repaired_and_a_gross_one_solved_again(monkeypatch, leak, fallbacks):
+    inputs, real = Case.of(generate("rankdef", 3, 40, dtype=torch.float64)), torch.ops.aten.linalg_eigh
+
+    def eigh(a):
+        values, vectors = real(a)
+        if len(a) == 3:
+            vectors[1, :, 0] += leak * vectors[1, :, 1]
+        return values, vectors
+
+    monkeypatch.setattr(torch.ops.aten, "linalg_eigh", eigh)
+    run = Executor(Torch(), inputs.problem())
+    assert_solves(inputs, *run(inputs.a))
+    assert run.fallbacks == fallbacks
+
+
 @pytest.mark.parametrize("solver", [CusolverSyev(), CusolverSyevj()], ids=str)
 def test_cusolver_is_for_gpus(solver):
     assert not solver.supports(Problem(torch.device("cpu"), torch.float32, 4, 8))

@@ -68,8 +68,8 @@ def _run(chunks: list[Chunk], problem: Problem, batched: bool) -> None:
     n, matrix_type, value_type = problem.n, DATA_TYPES[problem.dtype], DATA_TYPES[problem.dtype.to_real()]
     with cusolver.handle(problem.device) as handle:
         for chunk in chunks:
-            arguments = (*handle, int(problem.vectors), cusolver.LOWER, n)
-            arguments += (matrix_type, chunk.matrices, n, value_type, chunk.values, matrix_type)
+            arrays = (matrix_type, chunk.matrices, n, value_type, chunk.values)
+            arguments = (*handle, int(problem.vectors), cusolver.LOWER, n, *arrays, matrix_type)
             count = (chunk.size,) if batched else ()
             key = (problem._replace(batch=chunk.size), batched)
             if key not in _workspace_sizes:

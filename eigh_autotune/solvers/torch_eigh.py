@@ -7,7 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eigh_autotune.accuracy import widen
+from eigh_autotune.accuracy import gate, widen
+from eigh_autotune.checking import orthogonality_loss
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # and fails on batches not far above the largest chunk.
 BATCHED_WORKSPACE = 272 << 10
 LARGEST_CHUNK = 16384
+UNDIVIDED = 25  # Up to this n, LAPACK does not divide and conquer.
 
 
 class Torch(TensorSolver):
@@ -31,9 +33,8 @@ class Torch(TensorSolver):
         return self.threads == 1 or problem.device.type == "cpu"
 
     def memory(self, problem: Problem) -> int:
-        if problem.device.type == "cpu":
-            return (2 if problem.vectors else 4) * problem.input_bytes
-        return 4 * problem.input_bytes + min(problem.batch, self.chunk) * BATCHED_WORKSPACE
+        fixed = 0 if problem.device.type == "cpu" else BATCHED_WORKSPACE
+        return 4 * problem.input_bytes + min(problem.batch, self.chunk) * fixed
 
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
@@ -45,14 +46,17 @@ class Torch(TensorSolver):
         )
 
     def needs_check(self, problem: Problem) -> bool:
-        """LAPACK is sound. On a GPU, only values alone at the fast tier's limit can go unchecked."""
+        """`solve` makes LAPACK sound. On a GPU, only values alone in the fast tier can go unchecked."""
         return problem.device.type != "cpu" and (problem.vectors or problem.accuracy == "full")
 
     def solve(self, a: Tensor, problem: Problem) -> Solution:
-        if problem.vectors or problem.accuracy == "fast":
-            return self._in_chunks(a, problem.vectors)
-        # Without vectors LAPACK iterates instead of dividing, and errs by up to n eps / 2. Single precision has a
-        # wider dtype to absorb that; double precision has to ask for the vectors.
+        if problem.vectors:
+            solution = self._in_chunks(a, vectors=True)
+            return _orthogonalised(solution) if a.is_cpu and problem.n > UNDIVIDED else solution
+        if problem.accuracy == "fast":
+            return self._in_chunks(a, vectors=False)
+        # Without vectors LAPACK iterates instead of dividing, and its errors outgrow the promise. Single precision
+        # has a wider dtype to absorb that; double precision has to ask for the vectors.
         values, _, info = self._in_chunks(widen(a), vectors=torch.finfo(a.dtype).bits == 64)
         return Solution(values.to(a.dtype.to_real()), None, info)
 
@@ -78,6 +82,24 @@ def _solve(a: Tensor, vectors: bool) -> Solution:
         values, columns = torch.zeros_like(a[:, 0].real), torch.zeros_like(a) if vectors else None
         info.fill_(Info.FAILED)
     return Solution(values, columns, info)
+
+
+def _orthogonalised(solution: Solution) -> Solution:
+    """On graded sparse matrices, MKL's divide and conquer now and then loses two digits of orthogonality.
+
+    The residuals stay small, so a Newton step towards the nearest orthogonal matrix repairs that and harms nothing.
+    """
+    _, q, info = solution
+    assert q is not None
+    n = q.shape[-1]
+    limit = gate(n, "full").orthogonality * n * torch.finfo(q.dtype).eps
+    losses = orthogonality_loss(q)
+    if not losses.max().item() <= limit:
+        (bad,) = torch.where(~(losses <= limit))
+        skewed = widen(q[bad])
+        q[bad] = (1.5 * skewed - 0.5 * skewed @ (skewed.mH @ skewed)).to(q.dtype)
+        info[bad[~(orthogonality_loss(q[bad]) <= limit)]] = Info.FAILED
+    return solution
 
 
 def _join(pieces: list[Solution]) -> Solution:
