@@ -90,8 +90,9 @@ def measurements(plan: Plan) -> Cells:
     }
 
 
-def notes(plan: Plan) -> list[str]:
-    return ["cut short"] * plan.cut_short
+def shape(plan: Plan) -> str:
+    """The shape that was timed, and the key's batch if that was only a slice of it."""
+    return f"{plan.batch}x{plan.key.n}" + f" (for {plan.key.batch})" * (2 * plan.batch <= plan.key.batch)
 
 
 def accuracy(errors: dict[str, float]) -> Cells:

@@ -43,7 +43,9 @@ def render(stored: Sequence[Stored]) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.render(sections=sections, colours=COLOURS, figure=output.figure, count=output.count)
+    return template.render(
+        sections=sections, colours=COLOURS, figure=output.figure, count=output.count, shape=output.shape
+    )
 
 
 def _plots(plans: list[Plan]) -> str:

@@ -86,13 +86,12 @@ def list_plans(
 
 def _listed(stored: Stored, with_source: bool, is_attached: bool) -> Cells:
     plan = stored.plan
-    notes = output.notes(plan) + ["other libraries"] * (is_attached and plan.is_stale)
+    notes = ["cut short"] * plan.cut_short + ["other libraries"] * (is_attached and plan.is_stale)
     return _named(plan) | output.measurements(plan) | {"source": stored.source * with_source, "note": ", ".join(notes)}
 
 
 def _named(plan: Plan) -> Cells:
-    sliced = f" (for up to {plan.key.batch})" * (2 * plan.batch <= plan.key.batch)
-    return {"shape": f"{plan.batch}x{plan.key.n}{sliced}", "kind": output.kind(plan.key)}
+    return {"shape": output.shape(plan), "kind": output.kind(plan.key)}
 
 
 def show(

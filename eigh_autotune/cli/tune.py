@@ -13,7 +13,7 @@ from rich import progress as rich_progress
 from eigh_autotune import settings, store
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, err, figure, out
-from eigh_autotune.plan import Device, Key
+from eigh_autotune.plan import Device, Key, Plan
 from eigh_autotune.problem import Problem
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.offline import Outcome, RemoteBench
@@ -155,9 +155,16 @@ def _name(problem: Problem) -> str:
 def _result(outcome: Outcome) -> str:
     if outcome.plan is None:
         return f"failed: {outcome.reason}"
-    return f"{outcome.plan.solver}, {figure(outcome.plan.milliseconds)} ms" + " (already tuned)" * (
-        outcome.status == "kept"
-    )
+    return ", ".join([outcome.plan.solver, figure(outcome.plan.milliseconds, " ms"), *_notes(outcome, outcome.plan)])
+
+
+def _notes(outcome: Outcome, plan: Plan) -> list[str]:
+    notes = {
+        f"timed at batch {plan.batch}": plan.batch != outcome.problem.batch,
+        "already tuned": outcome.status == "kept",
+        "cut short": plan.cut_short,
+    }
+    return [note for note, holds in notes.items() if holds]
 
 
 def _summarise(outcomes: list[Outcome], folder: Path) -> None:
@@ -182,11 +189,5 @@ def _cells(outcome: Outcome) -> Cells:
     cells = {"shape": f"{problem.batch}x{problem.n}", "kind": output.kind(Key.of(problem))}
     if plan is None:
         return cells | {"note": "failed"}
-    notes = ["already tuned"] * (outcome.status == "kept") + [f"timed at batch {plan.batch}"] * (
-        plan.batch != problem.batch
-    )
-    return (
-        cells
-        | output.measurements(plan)
-        | {"trials": str(len(plan.trials)), "note": ", ".join(notes + output.notes(plan))}
-    )
+    search = {"trials": str(len(plan.trials)), "note": ", ".join(_notes(outcome, plan))}
+    return cells | output.measurements(plan) | search
