@@ -59,6 +59,8 @@ def bench(
     forced = [None if name == TUNED else name for name in dict.fromkeys(names)]
     if json:
         output.check_writable(json.parent)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
     rows: list[Row] = []
     try:

@@ -104,7 +104,7 @@ def is_called(name: str, wanted: str) -> bool:
 
 
 def choose_device(gpu: str | None, name: str | None) -> torch.device:
-    """The first attached device that fits both options. It becomes the current one."""
+    """The first attached device that fits both options."""
     kinds = {device: Device.of(device) for device in attached()}
     choices = list(kinds)
     listing = "Attached devices:" + "".join(f"\n  {device!s:<7} {kind}" for device, kind in kinds.items())
@@ -119,8 +119,6 @@ def choose_device(gpu: str | None, name: str | None) -> torch.device:
             fail(f"no GPU called {gpu!r} is attached{f' as {name}' if name else ''}. {listing}")
         if len({kinds[device] for device in choices}) > 1:
             fail(f"{gpu!r} fits more than one kind of GPU: choose with --device. {listing}")
-    if choices[0].type == "cuda":
-        torch.cuda.set_device(choices[0])
     return choices[0]
 
 
