@@ -50,6 +50,7 @@ class _Process:
     plans: dict[tuple[Key, Path, tuple[Path, ...]], Stored] = field(default_factory=dict)  # By `_slot`.
     agreed: dict[Key, Stored] = field(default_factory=dict)  # The same on every rank, so replicas may use them.
     sound: dict[tuple[Key, str], bool] = field(default_factory=dict)  # Verdicts on stale plans.
+    given_up: dict[Key, str] = field(default_factory=dict)  # Why a first-use search gave no plan.
     spent: float = 0.0  # Seconds of first-use searching, and of waiting for other processes' searches.
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     changing: threading.Lock = field(default_factory=threading.Lock)  # Guards changes to `executors`.
@@ -183,7 +184,11 @@ def _look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
     config, key = settings.current(), Key.of(problem)
     left = config.process_limit - _process.spent
     tunes = not fixed and config.mode in (None, "tune")
-    may_tune = tunes and left >= min(config.budget_for(problem.device), config.process_limit) / 4
+    may_tune = (
+        tunes
+        and key not in _process.given_up
+        and left >= min(config.budget_for(problem.device), config.process_limit) / 4
+    )
 
     if own := _own_plan(problem, fixed, check):
         plan, source, path = own
@@ -195,7 +200,7 @@ def _look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
     if fixed:
         note = _FIXED_RULE
     elif tunes:
-        note = "the next call tunes first" if may_tune else _SPENT
+        note = "the next call tunes first" if may_tune else _process.given_up.get(key, _SPENT)
     else:
         note = "mode is strict: a call raises" if config.mode == "strict" else f"mode is {config.mode}: never tunes"
     nearby = store.neighbours(key, store.READ_ONLY if fixed else store.ON_DISK)
@@ -207,7 +212,7 @@ def _look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
         if solver and _is_sound(plan, solver, problem, check and not searches):
             note = "close enough to need no search" if tunes and stored in close else note
             return Explanation(problem, solver, source, plan, path, borrowed=True, would_tune=searches, note=note)
-    return Explanation(problem, defaults(problem)[0], "default", would_tune=may_tune, note=note)
+    return Explanation(problem, next(defaults(problem)), "default", would_tune=may_tune, note=note)
 
 
 def _within(key: Key, other: Key, n: float, batch: float = float("inf")) -> bool:
@@ -269,20 +274,29 @@ def _turn(key: Key, timeout: float) -> Iterator[None]:
 
 def _first_use(problem: Problem) -> None:
     """Searches within the budgets, unless someone else does meanwhile. The caller borrows if no plan comes of it."""
-    config, began = settings.current(), time.monotonic()
-    budget, spent = config.budget_for(problem.device), _process.spent
+    config, key = settings.current(), Key.of(problem)
+    budget, spent, began = config.budget_for(problem.device), _process.spent, time.monotonic()
+
+    def charge() -> None:  # Time that threads spend side by side counts once.
+        _process.spent = max(_process.spent, spent + time.monotonic() - began)
+
+    def give_up(reason: object) -> None:
+        _process.given_up[key] = f"not tuned: {reason}; `eigh-tune --missed` can tune it"
+        log.logger.info("%s: %s", describe(problem), _process.given_up[key])
+
     try:
-        with _turn(Key.of(problem), budget + GRACE):
+        with _turn(key, budget + GRACE):
+            choice = _look_up(problem, fixed=False, check=True)
             try:
-                choice = _look_up(problem, fixed=False, check=True)
                 if choice.would_tune:
                     left = config.process_limit - _process.spent
                     _search(problem, min(budget, left), None if choice.borrowed else choice.plan, insist=False)
-            finally:  # Time that threads spent side by side counts once.
-                _process.spent = max(_process.spent, spent + time.monotonic() - began)
-    except (SearchError, TimeoutError) as error:
-        _process.spent = max(_process.spent, spent + time.monotonic() - began)
-        log.logger.info("no plan for %s (%s); `eigh-tune --missed` can tune it", describe(problem), error)
+            except SearchError as error:
+                give_up(error)
+            charge()
+    except TimeoutError:
+        give_up(f"another search has held its turn for over {budget + GRACE:.0f} s")
+        charge()
 
 
 def _search(problem: Problem, budget: float, previous: Plan | None, insist: bool) -> Plan:

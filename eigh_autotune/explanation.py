@@ -9,7 +9,7 @@ from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
 from eigh_autotune.store import Source
 
-RUNNERS_UP_SHOWN = 5
+MOST_SHOWN = 4  # Of the runners-up, and of the rejected candidates.
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,10 +57,11 @@ def timing(plan: Plan) -> str:
 
 def evidence(plan: Plan) -> list[tuple[str, str]]:
     """What the search measured, as headings and lines."""
+    rejected = sorted(plan.rejected, key=lambda trial: trial.outcome == "dropped")  # The merely slow go last.
     return [
         ("time", timing(plan)),
         ("accuracy", ", ".join(f"{name} {ratio:.2g}" for name, ratio in plan.errors if ratio)),
         ("search", f"{len(plan.trials)} trials in {plan.search_seconds:.1f} s" + ", cut short" * plan.cut_short),
-        *(("runner-up", f"{each.label}: {each.milliseconds:g} ms") for each in plan.runners_up[:RUNNERS_UP_SHOWN]),
-        *((each.outcome, f"{each.label}: {each.reason}") for each in plan.rejected),
+        *(("runner-up", f"{each.label}: {each.milliseconds:g} ms") for each in plan.runners_up[:MOST_SHOWN]),
+        *((each.outcome, f"{each.label}: {each.reason}") for each in rejected[:MOST_SHOWN]),
     ]

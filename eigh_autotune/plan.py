@@ -178,7 +178,7 @@ class Plan(Choice):
     baseline: Baseline | None = None
     """Absent where measuring it would have broken the budget."""
     cut_short: bool
-    """The search stopped with promising candidates left."""
+    """The search ran out of time or memory before it had tried its likeliest candidates."""
     search_seconds: Figure
     created: AwareDatetime
     versions: dict[str, str]

@@ -140,7 +140,8 @@ def listing_of(folder: Path, source: Source = "pinned") -> list[Stored]:
     return [Stored(plan, source, path) for pattern in patterns for plan, path in _plans(folder, pattern)]
 
 
-def _beside(key: Key, suffix: str, folder: Path | None = None) -> Path:
+def beside(key: Key, suffix: str, folder: Path | None = None) -> Path:
+    """The path of a key's file of some kind, in the cache or in `folder`."""
     return (folder or settings.current().cache) / key.device.folder / f"{key.stem}{suffix}"
 
 
@@ -150,7 +151,7 @@ def write(plan: Plan, folder: Path | None = None) -> Path:
     Nothing else is lost: a damaged file is renamed, and a foreign one keeps its name while the plan takes the next.
     """
     for number in count():
-        path = _beside(plan.key, f".{number}.json" if number else ".json", folder)
+        path = beside(plan.key, f".{number}.json" if number else ".json", folder)
         try:
             if not path.exists() or read(path).key == plan.key:
                 break
@@ -161,7 +162,7 @@ def write(plan: Plan, folder: Path | None = None) -> Path:
             break
     _write_atomically(path, plan.to_json())
     with suppress(OSError):
-        _beside(plan.key, ".missed").unlink()
+        beside(plan.key, ".missed").unlink()
     return path
 
 
@@ -186,7 +187,7 @@ def lock(key: Key, timeout: float) -> Iterator[None]:
     """
     from filelock import FileLock
 
-    path = _beside(key, ".lock")
+    path = beside(key, ".lock")
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -201,7 +202,7 @@ def lock(key: Key, timeout: float) -> Iterator[None]:
 def record_miss(problem: Problem) -> None:
     """Notes a problem for `eigh-tune --missed`, until a plan is written for its key."""
     key = Key.of(problem)
-    path = _beside(key, ".missed")
+    path = beside(key, ".missed")
     with suppress(OSError):
         if not path.exists():
             _write_atomically(path, Missed(key=key, batch=problem.batch).model_dump_json())
@@ -223,7 +224,7 @@ def missed(device: torch.device) -> list[Problem]:
 
 def _check_mark(plan: Plan) -> Path:
     digest = hashlib.sha256(f"{plan.label} {versions(plan.key.device.type)}".encode()).hexdigest()
-    return _beside(plan.key, f".{digest[:16]}.checked")
+    return beside(plan.key, f".{digest[:16]}.checked")
 
 
 def was_checked(plan: Plan) -> bool:

@@ -6,7 +6,6 @@ import io
 import logging
 import os
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ import pytest
 import torch
 from stand_ins import CPU, Tiled, assert_solves, make_plan, shape, use_solvers
 
-from eigh_autotune import dispatch, settings, store
+from eigh_autotune import dispatch, eigh, settings, store
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.plan import Key
 from eigh_autotune.solvers.torch_eigh import Torch
@@ -258,6 +257,8 @@ def test_a_failed_search_borrows_and_records_the_miss(monkeypatch):
     monkeypatch.setattr(search_module, "search", search)
     assert_solves(dispatch.executor(shape()), shape())
     assert store.missed(CPU) == [shape()]
+    assert not dispatch.explain(shape(3)).would_tune
+    assert "nothing passed" in str(dispatch.explain(shape()))
 
 
 @pytest.mark.parametrize("fault", ["read-only", "full", "a file"])
@@ -330,28 +331,42 @@ def test_a_search_and_many_shapes_leave_no_tensor_behind(device):
     assert held() <= before
 
 
-def test_warm_look_ups_leak_nothing(searches):
-    dispatch.executor(shape())
-    tracemalloc.start()
-    for _ in range(10_000):
-        dispatch.executor(shape())
-    grown, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert grown < 10_000
+def test_10000_calls_leak_nothing(device):
+    def held_after(calls):
+        for _ in range(calls):
+            eigh(a)
+        gc.collect()
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated() if a.is_cuda else 0
+
+    settings.configure(mode="replay")
+    a = torch.ones(2, 3, 3, device=device)
+    (blocks, memory), (later_blocks, later_memory) = held_after(100), held_after(10_000)
+    assert later_blocks - blocks < 1000
+    assert later_memory == memory
 
 
 @pytest.mark.gpu
 def test_tuning_and_replay_work_with_little_free_memory():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # Left by other tests, they could pin large blocks with room in them.
+    torch.cuda.empty_cache()
     problem = shape(8192, 64, torch.device("cuda:0"))
     a = torch.randn(8192, 64, 64, device=problem.device)
     settings.configure(budget=4)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 1.9 * a.nbytes  # For the result, but not for a second input beside it.
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        values = dispatch.executor(problem)(a)[0]
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    def solve_with_room_for(inputs):
+        torch.cuda.empty_cache()
+        room = torch.cuda.memory_reserved() + inputs * a.nbytes
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+        try:
+            return eigh(a).eigenvalues
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    solve_with_room_for(1.9)  # For the result, but not for the search's own input beside it.
+    with pytest.raises(torch.OutOfMemoryError):
+        solve_with_room_for(0.5)
+    values = solve_with_room_for(1.9)
     plan = dispatch.explain(problem).plan
     assert plan.batch < problem.batch
     assert plan.cut_short

@@ -16,7 +16,7 @@ from stand_ins import CPU, assert_solves, make_plan, shape, use_solvers
 from eigh_autotune import dispatch, settings, store
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.plan import Key, Plan, PlanError
-from eigh_autotune.solvers import KernelSolver
+from eigh_autotune.solvers import KernelSolver, cusolver
 from eigh_autotune.solvers.torch_eigh import Torch
 
 ROOT = Path(__file__).parent.parent
@@ -47,6 +47,7 @@ def test_each_shipped_plan_loads_and_its_solver_supports_its_key(monkeypatch):
     paths = sorted(store.SHIPPED.glob("*/*.json"))
     if not paths:
         pytest.skip("no shipped plans")
+    monkeypatch.setattr(cusolver, "version", lambda: (12, 0, 4))  # The real answer needs a driver.
     for path in paths:
         plan = store.read(path)
         device = plan.key.device

@@ -16,7 +16,7 @@ from eigh_autotune.solvers.torch_eigh import Torch
 
 PROGRAM = """
 import json, sys, torch, eigh_autotune
-a = torch.randn(6, 12, 12, generator=torch.Generator().manual_seed(0))
+a = torch.randn(6, 3, 3, generator=torch.Generator().manual_seed(0))
 a = a + a.mT
 values = eigh_autotune.eigh(a.to(sys.argv[1])).eigenvalues.cpu()
 torch.testing.assert_close(values, torch.linalg.eigvalsh(a), rtol=0, atol=1e-4)
@@ -26,8 +26,8 @@ print(json.dumps({"optuna": "optuna" in sys.modules, "values": values.tolist()})
 
 def test_a_first_process_tunes_and_a_second_replays_without_optuna(device):
     def run():
-        # The search stops by itself well within this budget, so nothing is left for the second process to resume.
-        environment = os.environ | {"EIGH_AUTOTUNE_BUDGET": "200", "PYTHONPATH": os.pathsep.join(sys.path)}
+        # The search ends well within this budget, so the second process has nothing to resume.
+        environment = os.environ | {"EIGH_AUTOTUNE_BUDGET": "60", "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(
             [sys.executable, "-c", program, str(device)], env=environment, capture_output=True, text=True
         )

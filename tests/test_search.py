@@ -116,21 +116,39 @@ def test_a_failed_favourite_is_tried_again_later(run):
     assert (plan.solver, plan.cut_short) == ("torch", False)
 
 
+@pytest.mark.parametrize(("insist", "winner"), [(True, "torch"), (False, "tiled")])
+def test_only_tuning_ahead_of_time_tries_a_library_past_the_budget(run, monkeypatch, insist, winner):
+    monkeypatch.setattr(search_module, "defaults", lambda problem: [Tiled(), Torch()])
+    bench = ModelBench(lambda solver: 0.001 if solver.name == "torch" else 0.01, cost=5)
+    plan = run(bench, Tiled, budget=1, insist=insist)
+    assert (plan.solver, plan.cut_short) == (winner, not insist)
+
+
 def test_no_plan_comes_of_a_search_that_nothing_passes(run):
     with pytest.raises(SearchError, match="residual"):
         run(ModelBench(ridge, accurate=lambda solver: False), Tiled)
 
 
 def test_searches_that_are_cut_short_add_up_to_a_whole_one(run):
+    def slope(solver):
+        return 0.01 if solver.name == "torch" else 0.128 / solver.tile / solver.warps
+
     plan, new = None, []
     for _ in range(10):
-        plan = run(bench := ModelBench(ridge, cost=2), Tiled, budget=10, previous=plan)
+        plan = run(bench := ModelBench(slope, cost=2), Tiled, budget=10, previous=plan)
         assert bench.now <= 10
         new += bench.timed[1:]  # The first is the incumbent, which settles the batch.
         if not plan.cut_short:
             break
-    assert len(new) == len(set(new)) == 9
-    assert (plan.milliseconds, plan.cut_short) == (2, False)
+    assert len(new) == len(set(new)) > len(bench.timed)
+    assert (plan.build(), plan.cut_short) == (Tiled(tile=64, warps=4), False)
+
+
+def test_long_shots_wait_for_the_leaders_knobs_and_do_not_hold_a_search_open(run, monkeypatch):
+    monkeypatch.setattr(search_module, "LONG_SHOTS", ("iterative",))
+    plan = run(bench := ModelBench(ridge, cost=1), Iterative, Tiled, budget=6.1)
+    assert [solver.name for solver in bench.timed] == ["torch"] + 5 * ["tiled"]
+    assert not plan.cut_short
 
 
 def test_an_interrupted_search_resumes_from_its_journal(run, tmp_path):
@@ -225,6 +243,10 @@ def test_a_loser_is_dropped_on_one_matrix_and_gets_no_time(monkeypatch, meter):
     assert (dropped.outcome, dropped.milliseconds) == ("dropped", None)
     assert "1x6" in dropped.reason
     assert sum(meter) == 2
+
+
+def test_one_large_matrix_is_dropped_on_a_corner(meter):
+    assert Bench().time(shape(1, 500), Metered(), limit=0.1)[1:3] == (1, 16)
 
 
 def test_a_part_is_only_a_lower_bound(meter, monkeypatch):

@@ -21,10 +21,12 @@ from eigh_autotune.accuracy import Errors
 from eigh_autotune.execution import Executor
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver, TensorSolver
+from eigh_autotune.solvers.preference import LIBRARIES
 from eigh_autotune.tuning import probes
 
 GROWTH = 4  # Each part of a problem has this many times the entries of the one before.
-SMALLEST_N = 1024  # Below this, libraries switch methods, and a smaller matrix can take longer.
+SMALLEST_CORNER = 16
+SMALLEST_LIBRARY_CORNER = 1024  # Below this, libraries switch methods, and a smaller matrix can take longer.
 SAMPLE_SECONDS, MOST_SAMPLES = 0.02, 50  # A quick solve is repeated until either is reached.
 MOST_ROUNDS = 100
 LONG_SECONDS = 0.1  # Beside a run this long, setting up an executor does not count.
@@ -79,6 +81,10 @@ class Bench:
 
         If even one matrix may take longer, the answer is for one matrix or a corner of it.
         """
+        if problem.device.type == "cuda":
+            # cuBLAS keeps its workspace for good. Taken later, that could pin a large block that the caller needs.
+            with torch.cuda.device(problem.device):
+                torch.cuda.current_blas_handle()
         crowded = False
         while True:
             try:
@@ -107,7 +113,8 @@ class Bench:
             before = min(known)
         run = self._runner(problem, solver, bare)
         samples = [_clock(run, problem.device)]
-        if bare and before < math.inf and samples[0] > LONG_SECONDS:  # The parts have warmed the library up.
+        warm = before < math.inf and (bare or problem.device.type == "cpu")  # The parts ran, and nothing compiles.
+        if warm and samples[0] > LONG_SECONDS:
             return Timing(samples[0], problem.batch, problem.n)
         samples = [_clock(run, problem.device)]
         while sum(samples) < SAMPLE_SECONDS and len(samples) < MOST_SAMPLES and min(samples) < 2 * limit:
@@ -195,9 +202,11 @@ def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:
     # Our kernels are never slow by orders of magnitude, and other shapes could cost them a compilation.
     if isinstance(solver, KernelSolver) or limit == math.inf:
         return []
-    sizes = [problem.n >> halvings for halvings in (3, 2, 1)]
+    # Sizes are powers, so that other problems have the same parts.
+    smallest = SMALLEST_LIBRARY_CORNER if solver.name in LIBRARIES else SMALLEST_CORNER
+    sizes = [smallest << power for power in range(problem.n.bit_length())]
     batches = [GROWTH**power for power in range(problem.batch.bit_length())]
-    corners = [problem._replace(batch=1, n=n) for n in sizes if n >= SMALLEST_N]
+    corners = [problem._replace(batch=1, n=n) for n in sizes if 2 * n**2 <= problem.n**2]
     slices = [problem._replace(batch=batch) for batch in batches if 2 * batch <= problem.batch]
     return [part for part in corners + slices if solver.supports(part)]
 
@@ -205,10 +214,10 @@ def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:
 def _bound(whole: Problem, part: Problem, seconds: float, before: float) -> float:
     """The least that the whole can take, given the times of a part and of the part before it.
 
-    A GPU solves a larger part in the same time until it is full, so a part alone proves only its own time. Once time
+    A device solves a larger part in the same time until it is full, so a part alone proves only its own time. Once time
     has grown as the square root of the size it is taken to go on doing so, for two more steps at most.
     """
-    if whole.device.type == "cuda" and seconds >= math.sqrt(GROWTH) * before:
+    if seconds >= math.sqrt(GROWTH) * before:
         return seconds * min(math.sqrt(whole.input_bytes / part.input_bytes), GROWTH)
     return seconds
 

@@ -2,9 +2,11 @@
 
 1. Time the preferred default, then the seeds, then the other defaults. A candidate that would take the lead must
    pass the accuracy gate; one that is far behind is dropped on a part of the problem.
-2. For each solver still near the lead, move one knob at a time from its best setting. Then enumerate the rest of a
-   small space, or sample a large one until it stops improving.
-3. Time the finalists again in turns, decide on the diagonal shortcut, and time the baseline if there is time.
+2. For each solver still near the lead, move one knob at a time from its best setting. A search that does not get to
+   the end of this step is cut short, and is to be resumed.
+3. With the time left, try the long shots; enumerate the rest of a small space, or sample a large one until it stops
+   improving.
+4. Time the finalists again in turns, decide on the diagonal shortcut, and time the baseline if there is time.
 
 The search only decides. Whatever touches the device goes through a `Bench`.
 """
@@ -23,7 +25,7 @@ from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
-from eigh_autotune.solvers.preference import LIBRARIES, defaults
+from eigh_autotune.solvers.preference import LIBRARIES, LONG_SHOTS, defaults
 from eigh_autotune.tuning import SearchError
 from eigh_autotune.tuning.bench import Bench, Entrant, Timing, gate_fault
 from eigh_autotune.tuning.progress import Progress
@@ -56,7 +58,8 @@ def search(
     `previous`  a plan that was cut short, whose trials are not repeated
     `storage`   where Optuna keeps the trials; those already there are not repeated either
     `bench`     what measures the candidates; an exception from it costs one trial
-    `insist`    go on past the budget until one candidate has passed; the default own kernel is finished regardless
+    `insist`    go past the budget to try each own kernel's default and the first library's, and until one candidate
+                has passed; without it, only the first candidate is sure to be finished
 
     Raises `SearchError` if no candidate passes.
     """
@@ -87,18 +90,24 @@ class _Search:
         self.cut_short = False
 
     def run(self, seeds: list[Solver], previous: Plan | None) -> Plan:
-        starts = defaults(self.problem)
+        starts = list(defaults(self.problem))
         incumbent = previous.build() if previous else starts[0]
         first = self.fit([incumbent, *starts], previous)
         self.resume(starts, previous)
         for solver, outcome in first.items():
             if solver not in self.trials:
                 self.attempt(solver, outcome)
-        for solver in self.candidates([starts[0], *seeds, *starts[1:]]):
-            if self.is_out_of_time(solver):
-                self.cut_short = True
-                break
-            self.attempt(solver)
+        if self.insist:  # However short the budget, a plan made ahead of time has met its chief rivals.
+            kernels = [solver for solver in starts if isinstance(solver, KernelSolver)]
+            libraries = [solver for solver in starts if solver.name in LIBRARIES]
+            for solver in [*kernels, *libraries[:1]]:
+                if solver not in self.trials:
+                    self.attempt(solver)
+        likely = [starts[0], *seeds, *(solver for solver in starts if solver.name not in LONG_SHOTS)]
+        if self.work_through(likely, deep=False):
+            self.work_through(starts, deep=True)
+        else:
+            self.cut_short = True
         winner = self.final(incumbent)
 
         # A broken compiler must not fix a slow plan for good.
@@ -198,16 +207,23 @@ class _Search:
                 if (solver := trial.build()).supports(self.problem):
                     self.trials[solver] = trial
 
-    def candidates(self, starts: list[Solver]) -> Iterator[Solver]:
+    def work_through(self, starts: list[Solver], deep: bool) -> bool:
+        """Whether there was time for all of the candidates."""
+        for solver in self.candidates(starts, deep):
+            if self.is_out_of_time(solver):
+                return False
+            self.attempt(solver)
+        return True
+
+    def candidates(self, starts: list[Solver], deep: bool) -> Iterator[Solver]:
         """Untried settings. Each is chosen when the one before it has been measured."""
         for solver in starts:
             if solver not in self.trials and solver.supports(self.problem):
                 yield solver
-        for deep in (False, True):
-            finished: set[type[Solver]] = set()
-            while start := next((each for each in self.promising() if type(each) not in finished), None):
-                yield from self.explore(start, deep)
-                finished.add(type(start))
+        finished: set[type[Solver]] = set()
+        while start := next((each for each in self.promising() if type(each) not in finished), None):
+            yield from self.explore(start, deep)
+            finished.add(type(start))
 
     def promising(self, factor: float = PROMISING) -> list[Solver]:
         """Settings near the lead: the sound ones by speed, then inaccurate ones, whose knobs may yet mend them."""
