@@ -1,5 +1,8 @@
 """The `eigh-tune` command."""
 
+import io
+import sys
+
 import typer
 
 from eigh_autotune.cli import bench, plans, report, tune
@@ -20,4 +23,6 @@ app.command(short_help="Write a web page with plots of the stored plans.")(repor
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path or a name need not fit the terminal's encoding.
     app(prog_name="eigh-tune")

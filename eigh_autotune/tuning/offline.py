@@ -120,7 +120,7 @@ def tune_all(
                 report = partial(progress, problem) if progress else None
                 outcome = _tune(problem, budget(problem), folder, bench, None if force else saved, report)
         if outcome.plan and folder != settings.current().cache:  # A folder that is to be shipped holds plans alone.
-            _beside_plan(problem, folder, ".lock").unlink(missing_ok=True)
+            store.beside(Key.of(problem), ".lock", folder).unlink(missing_ok=True)
         yield outcome
 
 
@@ -134,11 +134,6 @@ def one_per_key(problems: Iterable[Problem]) -> list[Problem]:
 def forget_journals(folder: Path) -> None:
     for path in folder.glob(f"*/*-n*-b*{JOURNAL}"):
         path.unlink(missing_ok=True)
-
-
-def _beside_plan(problem: Problem, folder: Path, suffix: str) -> Path:
-    key = Key.of(problem)
-    return folder / key.device.folder / f"{key.stem}{suffix}"
 
 
 def _saved(problem: Problem, folder: Path) -> Plan | None:
@@ -157,7 +152,7 @@ def _tune(
 ) -> Outcome:
     from eigh_autotune.tuning.search import search
 
-    journal = _beside_plan(problem, folder, JOURNAL)
+    journal = store.beside(Key.of(problem), JOURNAL, folder)
     storage = _open_journal(journal)
     with settings.configure(cache=folder):
         seeds = store.seeds(problem)
