@@ -103,15 +103,16 @@ def test_a_rerun_resumes_from_the_journal(tmp_path, torn):
 
 
 def test_a_finished_plan_is_kept_unless_forced_and_a_short_one_goes_on(tmp_path):
-    (short,) = tune(tmp_path, Local(), budget=1e-6)
+    tiny = [PROBLEM._replace(n=4)]  # Two solvers are likely winners here, and the budget allows one.
+    (short,) = tune(tmp_path, Local(), tiny, budget=1e-6)
     assert short.plan.cut_short
-    (finished,) = tune(tmp_path, Local())
+    (finished,) = tune(tmp_path, Local(), tiny)
     assert (finished.status, finished.plan.cut_short) == ("tuned", False)
 
     bench = Local()
-    assert tune(tmp_path, bench) == [finished._replace(status="kept")]
+    assert tune(tmp_path, bench, tiny) == [finished._replace(status="kept")]
     assert bench.timed == []
-    assert tune(tmp_path, bench, force=True)[0].plan.created > finished.plan.created
+    assert tune(tmp_path, bench, tiny, force=True)[0].plan.created > finished.plan.created
 
 
 def test_a_key_that_another_process_holds_is_left_to_it(tmp_path):

@@ -172,7 +172,7 @@ def _tune(
             store.write(previous, folder)
             lost = bench.seconds_lost - lost_before
             budget -= time.monotonic() - began - lost
-            if not (lost and previous.cut_short and budget > 0):  # Time lost with a worker is given back.
+            if not (lost and budget > 0):  # Time lost with a worker is given back.
                 break
         outcome = Outcome(problem, "tuned", previous)
     except SearchError as error:
