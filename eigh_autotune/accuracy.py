@@ -107,11 +107,22 @@ def exact_values(a: Tensor) -> Tensor:
 def _refined_values(a: Tensor) -> Tensor:
     """Double precision has no wider dtype to be judged by, so correct its eigenvalues from an exact residual.
 
-    A is similar to diag(w) + Q'R, with R = A Q - Q diag(w). The leading bits of R's terms multiply and add without
-    rounding. Q'R couples only eigenvalues that lie close together, so the wide gaps can be closed up; what is left
-    has so small a norm that the rounding errors of solving it do not count.
+    A is similar to diag(w) + Q'R, with R = A Q - Q diag(w). Q'R couples only eigenvalues that lie close together, so
+    the wide gaps can be closed up; what is left has so small a norm that the errors of solving it do not count.
     """
     w, q = torch.ops.aten.linalg_eigh(a)
+    coupling = q.mH @ exact_residual(a, w, q)
+    gaps = w.diff(prepend=w[:, :1]).minimum(2.0**-30 * w.abs().amax(1, keepdim=True))
+    closed = gaps.cpu().cumsum(1).to(a.device)  # On a GPU, deterministic mode refuses a cumulative sum.
+    corrected = torch.ops.aten.linalg_eigvalsh((coupling + coupling.mH) / 2 + closed.diag_embed())
+    return w + (corrected - closed)
+
+
+def exact_residual(a: Tensor, w: Tensor, q: Tensor) -> Tensor:
+    """A Q - Q diag(w) in double precision, with errors far below its eps. The entries of A must be below 2.
+
+    The leading bits of the terms multiply and add without rounding, and the rest are too small for theirs to count.
+    """
     grid = 2.0 ** ((49 - a.shape[-1].bit_length()) // 2)
 
     def split(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,12 +131,8 @@ def _refined_values(a: Tensor) -> Tensor:
         return leading, x - leading
 
     (a1, a2), (q1, q2), (w1, w2) = split(a), split(q), split(w[:, None, :])
-    residual = (a1 @ q1 - q1 * w1) + (a1 @ q2 + a2 @ q - q1 * w2 - q2 * w[:, None, :])
-    coupling = q.mH @ residual
-    gaps = w.diff(prepend=w[:, :1]).minimum(2.0**-30 * w.abs().amax(1, keepdim=True))
-    closed = gaps.cpu().cumsum(1).to(a.device)  # On a GPU, deterministic mode refuses a cumulative sum.
-    corrected = torch.ops.aten.linalg_eigvalsh((coupling + coupling.mH) / 2 + closed.diag_embed())
-    return w + (corrected - closed)
+    residual = (a1 @ q1).sub_(q1 * w1)
+    return residual.baddbmm_(a1, q2).baddbmm_(a2, q).sub_(q1 * w2).sub_(q2 * w[:, None, :])
 
 
 def _scaled(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,9 +144,9 @@ def _scaled(a: Tensor) -> tuple[Tensor, Tensor]:
     return matrices, scale
 
 
-def parts(batch: int, n: int) -> list[slice]:
-    """The batch in pieces that are small enough to copy."""
-    step = max(ELEMENTS // n**2, 1)
+def parts(batch: int, n: int, copies: int = 1) -> list[slice]:
+    """The batch in pieces that are small enough to copy that many times."""
+    step = max(ELEMENTS // (copies * n**2), 1)
     return [slice(start, start + step) for start in range(0, batch, step)]
 
 

@@ -1,55 +1,72 @@
-"""Judges the results of a solver whose accuracy depends on the data, in O(n^2) a matrix and without waiting.
+"""Sharpens and judges the results of a solver whose accuracy depends on the data, without waiting.
 
-Each figure is a maximum over columns. A few products with fixed random vectors estimate the length of every column
-of A Q - Q diag(w) and of Q'Q - I, and the longest ones are then computed in full. That bounds both ratios from below,
-and closely, so neither raises a false alarm. Everything runs in double precision.
+A solver's values can be wrong by far more than its residuals suggest, so each is replaced by its vector's Rayleigh
+quotient. With R = A Q - Q diag(w), A is then similar to about diag(w) + C, where C = Q'R has nothing on its diagonal.
+An entry of C moves two values that lie a gap apart by only its square over that gap. So the value error is bounded by
+the 2-norm of the entries between close values, and a second-order term. Everything runs in double precision.
 """
 
 import torch
 from torch import Tensor
 
-from eigh_autotune.accuracy import Errors, one_norm, parts, widen
+from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
 
-PROBES = 4
-ALL_COLUMNS = 48  # Up to this n, the full products cost less than choosing among their columns.
-
-
-def passes(a: Tensor, values: Tensor, vectors: Tensor, radius: Tensor, limits: Errors) -> Tensor:
-    """For each conditioned matrix, whether its pairs are within the limits. Values are judged against `radius`."""
-    verdicts = [_passes(a[part], values[part], vectors[part], radius[part], limits) for part in parts(*values.shape)]
-    return verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
+# The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
+FIRST_ORDER, SECOND_ORDER = 1 / 2, 1 / 8
+PROBES, POWERS = 4, 8
+ALL_COLUMNS = 48  # Up to this n, one full product costs less than several with probe vectors.
 
 
-def _passes(a: Tensor, values: Tensor, vectors: Tensor, radius: Tensor, limits: Errors) -> Tensor:
-    n, eps = a.shape[-1], torch.finfo(a.dtype).eps
-    size = one_norm(a)
-    a, w, q = widen(a), values.double()[:, None, :], widen(vectors)
-    chosen, chosen_values = q, w
-    if n > ALL_COLUMNS:
-        probes = _probes(q)
-        residuals = (probes @ a) @ q - (probes @ q) * w
-        columns = torch.cat([_longest(residuals), _longest(w)], 2)  # Values err most at the ends.
-        chosen, chosen_values = q.gather(2, columns.expand(-1, n, -1)), w.gather(2, columns)
-    residual = a @ chosen - chosen * chosen_values
-    # How far each value lies from its vector's Rayleigh quotient, which is far closer to the truth.
-    drift = (chosen.conj() * residual).sum(1).abs().amax(1)
-    return (
-        (one_norm(residual) <= limits.residual * n * eps * size)
-        & (orthogonality_loss(q) <= limits.orthogonality * n * eps)
-        & (drift <= limits.value * eps * radius)
+def review(a: Tensor, values: Tensor, vectors: Tensor, shift: Tensor, limits: Errors) -> tuple[Tensor, Tensor]:
+    """The Rayleigh quotients of conditioned matrices, unsorted, and for each whether those pairs are within limits.
+
+    Values are judged against the largest of them once `shift`, (batch, 1), is added back.
+    """
+    pieces = parts(len(a), a.shape[-1], copies=2)
+    reviews = [_review(a[part], values[part], vectors[part], shift[part], limits) for part in pieces]
+    if len(reviews) == 1:
+        return reviews[0]
+    return torch.cat([values for values, _ in reviews]), torch.cat([passed for _, passed in reviews])
+
+
+def _review(a: Tensor, values: Tensor, vectors: Tensor, shift: Tensor, limits: Errors) -> tuple[Tensor, Tensor]:
+    n, precision = a.shape[-1], torch.finfo(a.dtype)
+    w, q = values.double(), widen(vectors)
+    residual = exact_residual(a, w, q) if precision.bits == 64 else (widen(a) @ q).sub_(q * w[:, None, :])
+    values = (w + torch.linalg.vecdot(q, residual, dim=1).real / torch.linalg.vecdot(q, q, dim=1).real).to(values.dtype)
+    residual.sub_(q * (values - w)[:, None, :])
+    passed = (
+        (one_norm(residual) <= limits.residual * n * precision.eps * one_norm(a))
+        & (orthogonality_loss(q) <= limits.orthogonality * n * precision.eps)
         & values.isfinite().all(1)
     )
+    coupling = q.mH @ residual
+    del q, residual
+    allowed = limits.value * precision.eps * (values + shift).abs().amax(1).double()
+    close = ratio(one_norm(coupling).square(), SECOND_ORDER * allowed)
+    coupling.masked_fill_((values[:, :, None] - values[:, None, :]).abs_() > close[:, None, None], 0)
+    return values, passed & (_two_norm(coupling) <= FIRST_ORDER * allowed)
+
+
+def _two_norm(matrices: Tensor) -> Tensor:
+    """Of nearly Hermitian matrices: a close upper bound for small ones, and the power method's estimate otherwise."""
+    if matrices.shape[-1] <= ALL_COLUMNS:
+        return torch.linalg.matrix_norm(matrices.mH @ matrices).sqrt()
+    rows = _probes(matrices)
+    for _ in range(POWERS):
+        previous, rows = rows, rows @ matrices
+    return ratio(torch.linalg.vector_norm(rows, dim=2), torch.linalg.vector_norm(previous, dim=2)).amax(1)
 
 
 def orthogonality_loss(vectors: Tensor) -> Tensor:
-    """|Q'Q - I| of each matrix, or a close lower bound."""
+    """|Q'Q - I| of each matrix, or a close lower bound: probe vectors find the worst columns in O(n^2)."""
     n, q = vectors.shape[-1], widen(vectors)
     if n <= ALL_COLUMNS:
         gram = q.mH @ q
         gram.diagonal(0, 1, 2).sub_(1)
         return one_norm(gram)
     probes = _probes(q)
-    columns = _longest((q @ probes.mT).mH @ q - probes)
+    columns = _longest((probes @ q.mT).conj() @ q - probes)  # With the probes on the right, MKL is ten times slower.
     gram = (q.gather(2, columns.expand(-1, n, -1)).mH @ q).mH
     return one_norm(gram - (torch.arange(n, device=q.device)[:, None] == columns).to(q.dtype))
 

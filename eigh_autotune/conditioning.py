@@ -64,9 +64,10 @@ class Conditioned:
         bound = one_norm(self.matrices).minimum(torch.linalg.matrix_norm(self.matrices)).clamp(min=1)
         self.matrices.diagonal(0, 1, 2).add_(parked * (PARKING_MARGIN * bound[:, None]))
 
-    def radius(self, values: Tensor) -> Tensor:
-        """The largest magnitude among the values before the shift, in the units of `matrices`."""
-        return (values + self._shift / self._scale).abs().amax(1)
+    @property
+    def shift(self) -> Tensor:
+        """What was taken from each diagonal, (batch, 1), in the units of `matrices`."""
+        return self._shift / self._scale
 
     def unpark(self, solution: Solution) -> Solution:
         """Makes parked rows zero in `matrices`, and gives them exact pairs: they must hide no error from a check."""
@@ -80,11 +81,13 @@ class Conditioned:
             vectors.diagonal(0, 1, 2).masked_fill_(parked, 1)
         return Solution(values.masked_fill(parked, 0), vectors, info.masked_fill(parked[:, 0], Info.SOLVED))
 
-    def restore(self, solution: Solution) -> Solution:
-        """The solution of the caller's matrices, with column-major vectors."""
+    def restore(self, solution: Solution, ascending: bool) -> Solution:
+        """The solution of the caller's matrices, with column-major vectors. Sorts unless the values are `ascending`."""
         values, vectors, info = solution
         values = self._shift.addcmul(values, self._scale)
         if self._parked is None:
+            if not ascending:
+                values, vectors = sort_pairs(values, vectors)
             return Solution(values.contiguous(), None if vectors is None else column_major(vectors), info)
         values, ranking = self._entries.where(self._parked, values).sort(dim=1, stable=True)
         broken = ~self._finite
@@ -94,6 +97,14 @@ class Conditioned:
             vectors = column_major(rows.masked_fill_(broken[:, None, None], math.nan).mT)
         values = values.masked_fill_(broken[:, None], math.nan).contiguous()
         return Solution(values, vectors, info.masked_fill(broken, Info.NOT_FINITE))
+
+
+def sort_pairs(values: Tensor, vectors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """By ascending value."""
+    if values.is_cpu and (values[:, 1:] >= values[:, :-1]).all():  # On a GPU, looking would mean waiting.
+        return values, vectors
+    values, ranking = values.sort(dim=1, stable=True)
+    return values, None if vectors is None else vectors.mT.gather(1, ranking[:, :, None].expand_as(vectors)).mT
 
 
 def column_major(vectors: Tensor) -> Tensor:

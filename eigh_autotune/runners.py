@@ -50,9 +50,9 @@ class TensorRunner:
         values, vectors, info = conditioned.unpark(solved)
         del solved
         if self._limits is not None and vectors is not None:
-            passed = checking.passes(conditioned.matrices, values, vectors, conditioned.radius(values), self._limits)
+            values, passed = checking.review(conditioned.matrices, values, vectors, conditioned.shift, self._limits)
             info = info.masked_fill(~passed, Info.FAILED)
-        solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info))
+        solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info), self._limits is None)
         if out is None:
             return solution
         for target, source in zip(out, solution, strict=True):

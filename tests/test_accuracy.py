@@ -77,7 +77,7 @@ def test_exact_values_of_a_large_matrix_with_a_known_spectrum(device, dtype):
 @pytest.mark.parametrize("n", [2, 3, 8, 32, 128, 512])
 def test_the_curve_follows_lapack(dtype, n):
     inputs = case(n, dtype) if n < 500 else case(n, dtype, names=("dense(0)", "ones", "band"))
-    figures = measure(inputs.a, *Executor(Torch(), inputs.problem())(inputs.a), inputs.exact)
+    figures = measure(inputs.a, *Executor(Torch(), inputs.problem(accuracy="fast"))(inputs.a), inputs.exact)
     assert figures.excess(Errors(*(2 * figure for figure in lapack(n)))) is None
     assert figures.excess(gate(n, "full")) is None
     if n > 2:  # A single rotation solves n = 2, to below the curve.

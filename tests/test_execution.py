@@ -1,5 +1,6 @@
 """The executor's own work, driven by solvers that misbehave in known ways."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -60,12 +61,16 @@ def test_a_solver_sees_finite_full_matrices_of_moderate_size(device, dtype):
     assert info.tolist() == [Info.NOT_FINITE if index == 3 else Info.SOLVED for index in range(len(a))]
 
 
+def turned(pair, angle):
+    first, second = pair.unbind(-1)
+    cosine, sine = math.cos(angle), math.sin(angle)
+    return torch.stack([cosine * first + sine * second, cosine * second - sine * first], -1)
+
+
 SPOILERS = {
     "duplicate vector": lambda s: s.vectors[2, :, 5].copy_(s.vectors[2, :, 4]),
     "long vector": lambda s: s.vectors[2, :, 7].mul_(1.001),
-    "swapped vectors": lambda s: s.vectors[2, :, 3:5].copy_(s.vectors[2, :, 3:5].flip(1)),
-    "one wrong value": lambda s: s.values[2, 9].add_(1e-3),
-    "biased values": lambda s: s.values[2].mul_(1 + 40 * 2**-23),
+    "turned vectors": lambda s: s.vectors[2, :, 3:5].copy_(turned(s.vectors[2, :, 3:5], 0.1)),
     "half precision": lambda s: s.vectors[2].copy_(s.vectors[2].half()),
     "NaN in a vector": lambda s: s.vectors[2, 11, 6].fill_(torch.nan),
     "infinite value": lambda s: s.values[2, -1].fill_(torch.inf),
@@ -85,9 +90,43 @@ def test_a_bad_result_is_caught_and_solved_again(device, fault, n, vectors):
     assert run.fallbacks == 1
 
 
+WRONG_VALUES = {
+    "swapped": lambda s: s.vectors[:, :, 3:5].copy_(s.vectors[:, :, 3:5].flip(2)),
+    "one wrong": lambda s: s.values[:, 9].add_(1e-3),
+    "biased": lambda s: s.values.mul_(1 + 40 * torch.finfo(s.values.dtype).eps),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("n", [20, 90])
+@pytest.mark.parametrize("fault", WRONG_VALUES)
+def test_wrong_values_are_mended_from_their_vectors(device, fault, n, dtype):
+    for names in (("dense(0)", "band", "geometric", "ones"), ("dense(0)", "padded_large")):
+        inputs = case(n, dtype, device, names)
+        run = Executor(scripted(lambda a, solution: WRONG_VALUES[fault](solution)), inputs.problem())
+        assert_solves(inputs, *run(inputs.a), gate(n, "full")._replace(value=3))
+        assert run.fallbacks == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("n", [24, 90])
+def test_mixed_vectors_of_close_values_pass_only_well_within_the_promise(device, dtype, n):
+    """Their residuals are within the gate and their values are Rayleigh quotients, yet each errs by half the gap."""
+    limit, eps = gate(n, "full").value, torch.finfo(dtype).eps
+    spectra = torch.linspace(-1, 1, n, dtype=torch.float64).repeat(4, 1)
+    spectra[:, 8] = spectra[:, 7] + 2 * limit * eps * torch.tensor([0.2, 0.8, 1.2, 2.0])
+    basis = lapack(generate("dense(0)", 4, n, dtype=torch.float64))[1]
+    a = ((basis * spectra[:, None, :]) @ basis.mT).to(dtype)
+    inputs = Case.of(a.tril() + a.tril(-1).mT).to(device)
+    solver = scripted(lambda a, s: s.vectors[:, :, 7:9].copy_(turned(s.vectors[:, :, 7:9], math.pi / 4)))
+    run = Executor(solver, inputs.problem())
+    assert run.launch(inputs.a).info.tolist() == [0, Info.FAILED, Info.FAILED, Info.FAILED]
+    assert_solves(inputs, *run(inputs.a))
+
+
 def test_large_padding_hides_no_error_from_the_check(device):
     inputs = Case.of(generate("padded_large", 4, 32)).to(device)
-    run = Executor(scripted(lambda a, solution: SPOILERS["one wrong value"](solution)), inputs.problem())
+    run = Executor(scripted(lambda a, solution: SPOILERS["turned vectors"](solution)), inputs.problem())
     values, vectors = run(inputs.a)
     assert run.fallbacks == 1
     assert_solves(inputs, values, vectors)
@@ -95,15 +134,13 @@ def test_large_padding_hides_no_error_from_the_check(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_the_probes_find_most_of_the_true_figures(dtype):
+def test_the_probes_find_most_of_the_loss_of_orthogonality(dtype):
     a = generate("mixed", 24, 100, dtype=dtype)
     values, vectors = lapack(a)
     vectors = vectors + 1e-5 * generate("dense(1)", 24, 100, dtype=dtype, seed=1).roll(50, 2)
-    loose = accuracy.Errors(*[torch.inf] * 4)
-    for figure, truth in zip(("residual", "orthogonality"), measure_each(a, values, vectors).T, strict=False):
-        for factor, expected in ((1.001, True), (0.7, False)):
-            limits = loose._replace(**{figure: factor * truth})
-            assert checking.passes(a, values, vectors, values.abs().amax(1), limits).tolist() == [expected] * 24
+    truth = measure_each(a, values, vectors)[:, 1] * 100 * torch.finfo(dtype).eps
+    found = checking.orthogonality_loss(vectors) / truth
+    assert found.min() >= 0.7 and found.max() <= 1.001
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])

@@ -43,6 +43,17 @@ def test_values_alone_keep_the_promise_where_lapacks_iteration_does_not(family, 
     assert_solves(inputs, *Executor(Torch(), inputs.problem(vectors=False))(inputs.a))
 
 
+@pytest.mark.parametrize("vectors", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("n", [16, 50])
+def test_small_clustered_matrices_keep_the_promise_with_room_to_spare(n, dtype, vectors):
+    """LAPACK's own values come close to the limit on one of these in some thousands."""
+    inputs = Case.of(torch.cat([generate(name, 50, n, dtype=dtype) for name in ("clustered", "repeated")]))
+    limits = promise(n, "full")
+    values, columns = Executor(Torch(), inputs.problem(vectors))(inputs.a)
+    assert_solves(inputs, values, columns, limits._replace(value=limits.value / 2))
+
+
 def test_vectors_stay_orthogonal_where_divide_and_conquer_loses_digits():
     inputs = Case.of(generate("graded_tridiagonal", 1500, 40, dtype=torch.float64))
     run = Executor(Torch(), inputs.problem())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eigh_autotune.accuracy import gate, widen
 from eigh_autotune.checking import orthogonality_loss
+from eigh_autotune.conditioning import sort_pairs
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
 
@@ -50,15 +51,17 @@ class Torch(TensorSolver):
         return problem.device.type != "cpu" and (problem.vectors or problem.accuracy == "full")
 
     def solve(self, a: Tensor, problem: Problem) -> Solution:
-        if problem.vectors:
-            solution = self._in_chunks(a, vectors=True)
-            return _orthogonalised(solution) if a.is_cpu and problem.n > UNDIVIDED else solution
-        if problem.accuracy == "fast":
-            return self._in_chunks(a, vectors=False)
-        # Without vectors LAPACK iterates instead of dividing, and its errors outgrow the promise. Single precision
-        # has a wider dtype to absorb that; double precision has to ask for the vectors.
-        values, _, info = self._in_chunks(widen(a), vectors=torch.finfo(a.dtype).bits == 64)
-        return Solution(values.to(a.dtype.to_real()), None, info)
+        drifts = a.is_cpu and problem.accuracy == "full" and _values_drift(problem)
+        # A wider dtype absorbs the drift. Double precision has none, and needs the vectors instead.
+        if drifts and torch.finfo(a.dtype).bits == 32:
+            values, vectors, info = self._in_chunks(widen(a), problem.vectors)
+            return Solution(values.float(), None if vectors is None else vectors.to(a.dtype), info)
+        solution = self._in_chunks(a, problem.vectors or drifts)
+        if a.is_cpu and problem.vectors and problem.n > UNDIVIDED:
+            solution = _orthogonalised(solution)
+        if drifts and problem.n <= 2 * UNDIVIDED:
+            solution = _with_rayleigh_quotients(a, solution)
+        return solution if problem.vectors else solution._replace(vectors=None)
 
     def _in_chunks(self, a: Tensor, vectors: bool) -> Solution:
         threads = min(self.threads, torch.get_num_threads())
@@ -82,6 +85,22 @@ def _solve(a: Tensor, vectors: bool) -> Solution:
         values, columns = torch.zeros_like(a[:, 0].real), torch.zeros_like(a) if vectors else None
         info.fill_(Info.FAILED)
     return Solution(values, columns, info)
+
+
+def _values_drift(problem: Problem) -> bool:
+    """Whether LAPACK's values can reach the promised limit.
+
+    Its iteration piles up errors in proportion to the rows that it works on. With vectors those are `UNDIVIDED` at
+    most, which the limit for twice that size outgrows. Without vectors they are all the rows.
+    """
+    return problem.n > 3 and (problem.n <= 2 * UNDIVIDED or not problem.vectors)
+
+
+def _with_rayleigh_quotients(a: Tensor, solution: Solution) -> Solution:
+    values, q, info = solution
+    assert q is not None
+    residual = (q.mT @ a.mT).addcmul_(q.mT, values[:, :, None], value=-1)  # By rows, as LAPACK leaves the vectors.
+    return Solution(*sort_pairs(values + torch.linalg.vecdot(q.mT, residual).real, q), info)
 
 
 def _orthogonalised(solution: Solution) -> Solution:
