@@ -13,16 +13,19 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch._C import (
+    DispatchKey,
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _SetExcludeDispatchKeyGuard,
 )
 from torch.compiler import is_compiling
 
 from eigh_autotune import dispatch, gradients, settings
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
+from eigh_autotune.solvers.preference import defaults
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -96,7 +99,10 @@ def _solve(
     n = shape[-1]
     flat = a if len(shape) == 3 else a.unsqueeze(0) if len(shape) == 2 else a.reshape(-1, n, n)
     batch = shape[0] if flat is a else flat.shape[0]
-    executor = dispatch.executor(Problem(a.device, a.dtype, batch, n, vectors, accuracy), solver, capturing)
+    problem = Problem(a.device, a.dtype, batch, n, vectors, accuracy)
+    # A search and a library both wait for the device, so a call that must not is dispatched as under capture.
+    queue_only = capturing or (not wait and solver is None and _can_be_queued(problem) and not is_off())
+    executor = dispatch.executor(problem, solver, queue_only)
     if wait:
         values, q = executor(flat, upper)
         info = None
@@ -107,6 +113,11 @@ def _solve(
     if len(shape) == 2:  # Quicker than `view`, for the optimizers that call once per layer.
         return values.squeeze(0), q if q is None else q.squeeze(0), info if info is None else info.squeeze(0)
     return values.view(shape[:-1]), q if q is None else q.view(shape), info if info is None else info.view(shape[:-2])
+
+
+@lru_cache(maxsize=dispatch.MOST_EXECUTORS)
+def _can_be_queued(problem: Problem) -> bool:
+    return any(solver.capturable for solver in defaults(problem))
 
 
 def _to_text(solver: str | Solver | None) -> str | None:
@@ -153,10 +164,16 @@ def _kernel(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if a.numel() == 0:  # `vmap` over nothing.
         return _allocate(a, upper, vectors, wait)
-    if wait and is_off():
-        (values, q), info = torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
-    else:
-        values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
+    # Under a dispatch mode, as in the first run of a compiled graph, torch stops resolving lazy conjugates and
+    # negations, and `x + x.mH` would silently be `x + x.mT`.
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+    ):
+        if wait and is_off():
+            (values, q), info = torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
+        else:
+            values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
     return (
         values,
         a.new_empty(0) if q is None else q,

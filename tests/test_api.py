@@ -10,9 +10,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from interface import DTYPES, assert_decomposes, assert_same_bits, hermitian, outputs, problems, replay, start_python  # noqa: F401
+from stand_ins import Tiled
 
 import eigh_autotune
-from eigh_autotune import dispatch, eigh, eigh_ex, eigvalsh
+from eigh_autotune import dispatch, eigh, eigh_ex, eigvalsh, ops
+from eigh_autotune.execution import Executor
+from eigh_autotune.solvers import BY_NAME
 
 both = pytest.mark.parametrize(
     ("ours", "theirs"), [(eigh, torch.linalg.eigh), (eigvalsh, torch.linalg.eigvalsh)], ids=["eigh", "eigvalsh"]
@@ -346,10 +349,29 @@ def test_capture_refuses_calls_that_wait():
 @pytest.mark.gpu
 def test_eigh_ex_never_waits():
     a = hermitian(3, 130, device="cuda")
-    eigh_ex(a, solver="tridiagonal")
-    with switched(torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode, 2):
-        result = eigh_ex(a, solver="tridiagonal")
+    with (
+        eigh_autotune.configure(mode="tune"),
+        switched(torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode, 2),
+    ):
+        result = eigh_ex(a)
     assert_decomposes(a, *result[:2])
+
+
+def test_eigh_ex_prefers_a_kernel_to_a_search_and_to_a_plans_library(monkeypatch, request):
+    a, ran, launch = hermitian(3, 12), [], Executor.launch
+    plan = eigh_autotune.tune(a)
+    monkeypatch.setitem(BY_NAME, "tiled", Tiled)
+    monkeypatch.setattr(Executor, "launch", lambda self, *args: ran.append(self.solver.name) or launch(self, *args))
+    ops._can_be_queued.cache_clear()
+    request.addfinalizer(ops._can_be_queued.cache_clear)
+    with eigh_autotune.configure(mode="tune"):
+        for matrices in (a, hermitian(3, 30)):
+            assert_decomposes(matrices, *eigh_ex(matrices)[:2])
+        assert eigh_autotune.explain(a).plan == plan and eigh_autotune.explain(hermitian(3, 30)).would_tune
+        eigh_ex(a, solver="torch")
+    with eigh_autotune.configure(mode="off"):
+        eigh_ex(a)
+    assert ran == ["tiled", "tiled", "torch", "torch"]
 
 
 def test_patch_reroutes_torch_and_restores_it(problems):

@@ -7,6 +7,7 @@ from interface import assert_decomposes, assert_same_bits, hermitian, problems, 
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 import eigh_autotune
 from eigh_autotune import dispatch, eigh, eigh_ex, eigh_many, eigvalsh
@@ -192,6 +193,16 @@ def test_fake_and_meta_tensors_need_no_plan(problems):
 
 def compiled(function, **options):
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+@pytest.mark.parametrize("uplo", "LU")
+def test_complex_input_under_a_dispatch_mode_and_in_a_first_compiled_run(device, uplo):
+    a = hermitian(3, 5, dtype=torch.complex128, device=device)
+    with FlopCounterMode(display=False):
+        watched = eigh(a, uplo)
+    assert_decomposes(a, *watched)
+    assert_same_bits(tuple(watched), tuple(eigh(a, uplo)))
+    assert_same_bits(compiled(lambda a: tuple(eigh(a, uplo)))(a), tuple(watched))
 
 
 SOLVES = {
