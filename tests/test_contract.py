@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from eigh_autotune.accuracy import gate, measure, promise
 from eigh_autotune.execution import SLICE_BYTES, Executor
 from eigh_autotune.families import generate
 from eigh_autotune.problem import Info, Problem
-from eigh_autotune.solvers import BY_NAME, KernelSolver
+from eigh_autotune.solvers import BY_NAME, KernelSolver, cusolver
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -23,12 +24,26 @@ KERNELS = [name for name, kind in BY_NAME.items() if issubclass(kind, KernelSolv
 TELLING = ("dense(12)", "mirrored(12)", "ones", "ones_spiked", "clustered", "scattered")
 
 
+def can_support(name, problem):
+    """Whether the solver supports the problem given a recent card and libraries. Needs no GPU."""
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)),
+        mock.patch.multiple(cusolver, _installed=lambda: True, version=lambda: (12, 0, 0)),
+    ):
+        return BY_NAME[name].default(problem).supports(problem)
+
+
+def on_gpu(cases):
+    """Those of the (name, batch, n) that a GPU can support in fp32."""
+    return [(name, batch, n) for name, batch, n in cases if can_support(name, Problem(GPU, torch.float32, batch, n))]
+
+
 def over_solvers(sizes, dtypes=(torch.float32,), modes=((True, "full"),)):
-    """Parametrises a test over each solver and problem; combinations that the CPU does not support are left out."""
+    """Parametrises a test over each solver and each problem that it can support."""
     rows = []
     for device, n, dtype, (vectors, accuracy), name in product((CPU, GPU), sizes, dtypes, modes, BY_NAME):
         problem = Problem(device, dtype, len(EVERY_FAMILY), n, vectors, accuracy)
-        if device == GPU or BY_NAME[name].default(problem).supports(problem):
+        if can_support(name, problem):
             label = f"{name}-{device.type}-{n}-{str(dtype)[6:]}-{accuracy}-{'vectors' if vectors else 'values'}"
             rows.append(pytest.param(name, problem, id=label, marks=[pytest.mark.gpu] if device == GPU else []))
     return pytest.mark.parametrize(("name", "problem"), rows)
@@ -37,7 +52,7 @@ def over_solvers(sizes, dtypes=(torch.float32,), modes=((True, "full"),)):
 def executor(name, problem):
     solver = BY_NAME[name].default(problem)
     if not solver.supports(problem):
-        pytest.skip(f"{name} does not support this problem")
+        pytest.skip(f"{name} does not support this problem on this machine")
     return Executor(solver, problem)
 
 
@@ -161,7 +176,7 @@ def peak_memory(run, a):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "batch", "n"),
-    [(name, 40000, 3) for name in BY_NAME] + [(name, 2000000, 4) for name in (*KERNELS, "cusolver_syevj")],
+    on_gpu([*product(BY_NAME, [40000], [3]), *product([*KERNELS, "cusolver_syevj"], [2000000], [4])]),
 )
 def test_very_many_tiny_matrices_take_bounded_memory(name, batch, n):
     run = executor(name, Problem(GPU, torch.float32, batch, n))
@@ -213,16 +228,16 @@ def only_free(size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*KERNELS, "cusolver_syev"])
-def test_little_memory_means_slices_and_none_means_torchs_error(name):
-    run = executor(name, Problem(GPU, torch.float32, 1024, 176))
-    a = generate("dense(1)", 1024, 176, device=GPU)
+@pytest.mark.parametrize(("name", "batch", "n"), on_gpu(product([*KERNELS, "cusolver_syev"], [1024], [176])))
+def test_little_memory_means_slices_and_none_means_torchs_error(name, batch, n):
+    run = executor(name, Problem(GPU, torch.float32, batch, n))
+    a = generate("dense(1)", batch, n, device=GPU)
     _, needed = peak_memory(run, a)
     with only_free(0), pytest.raises(torch.OutOfMemoryError):
         run(a)
     with only_free((a.nbytes + needed) // 2):
         values, vectors = run(a)
-    assert measure(a, values, vectors).excess(promise(176, "full")) is None
+    assert measure(a, values, vectors).excess(promise(n, "full")) is None
 
 
 @pytest.mark.gpu
@@ -243,9 +258,9 @@ def test_calls_leak_nothing(name, calls):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "n"), list(product(KERNELS, SIZES)))
-def test_launch_can_be_captured_and_replayed_on_new_data(name, n):
-    run, inputs = prepare(name, Problem(GPU, torch.float32, 0, n))
+@pytest.mark.parametrize(("name", "batch", "n"), on_gpu(product(KERNELS, [len(EVERY_FAMILY)], SIZES)))
+def test_launch_can_be_captured_and_replayed_on_new_data(name, batch, n):
+    run, inputs = prepare(name, Problem(GPU, torch.float32, batch, n))
     a = torch.zeros_like(inputs.a)
     run.launch(a)
     graph = torch.cuda.CUDAGraph()
