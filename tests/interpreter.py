@@ -2,15 +2,17 @@
 
 import numpy as np
 import torch
-from triton.language.extra import libdevice
 
+from eigh_autotune.kernels import numbers
 from eigh_autotune.kernels.schedule import Buffer, Hardware, Parameter
 from eigh_autotune.problem import Problem, Solution
 
 # With no processors, no tile stays in registers, so a schedule holds no Gluon kernel (Gluon has no interpreter).
 HARDWARE = Hardware(capability=90, processors=0, shared_memory=227 * 1024)
 
-libdevice.fast_dividef = lambda a, b: a / b
+# The interpreter has neither inline PTX nor libdevice.
+numbers.rough_inverse = lambda x: 1.0 / x
+numbers.libdevice.fast_dividef = lambda a, b: a / b
 
 
 def interpret(solver, a, upper=False, vectors=True, hardware=HARDWARE):

@@ -56,7 +56,7 @@ def _invert(gram: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit(do_not_specialize=["n"])
-def _factor(Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUNK: tl.constexpr) -> None:
+def _factor(Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUNK: tl.constexpr, STAGES: tl.constexpr) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     A = Work + b * N * N
@@ -65,7 +65,7 @@ def _factor(Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUN
 
     g00 = tl.zeros([HALF, HALF], Work.dtype.element_ty)
     g10, g11 = g00, g00
-    for first in tl.range(0, width, CHUNK, num_stages=2):
+    for first in tl.range(0, width, CHUNK, num_stages=STAGES):
         columns = first + tl.arange(0, CHUNK)
         v0 = _reflectors(A, p * PANEL + upper, columns, n, N)
         v1 = _reflectors(A, p * PANEL + lower, columns, n, N)
@@ -79,7 +79,7 @@ def _factor(Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUN
     x11 = _invert(g11)
     x10 = split(-product(split(product(x11, split(g10))), x00))
     tl.debug_barrier()
-    for first in tl.range(0, width, CHUNK, num_stages=2):
+    for first in tl.range(0, width, CHUNK, num_stages=STAGES):
         columns = first + tl.arange(0, CHUNK)
         v0 = load_split(V, upper, columns, width)
         v1 = load_split(V, lower, columns, width)
@@ -151,13 +151,12 @@ def _restore(
             tl.store(Rows + tl.load(Order + b * N + i)[None, :], z, (j < n)[:, None] & (i < n)[None, :])
 
 
-def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
+def factor_panels(schedule: Schedule, batch: Batch, chunk: int, stages: int) -> Buffer:
     """Moves the reflectors out of `batch.work` and into panels."""
     count = triton.cdiv(batch.padded, PANEL.value)
     panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1), PANEL.value**2)
     panels = panels.view(part_type(schedule.dtype))
-    chunk = 256 // schedule.dtype.itemsize // (1 if schedule.hardware.shared_memory > 128 * 1024 else 2)
-    schedule.launch(_factor, (count, batch.size), batch.work, panels, batch.n, batch.padded, CHUNK=chunk)
+    schedule.launch(_factor, (count, batch.size), batch.work, panels, batch.n, batch.padded, CHUNK=chunk, STAGES=stages)
     return panels
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.conditioning import arrange, entries, restored, store_values
-from eigh_autotune.kernels.eigenvalues import LEAF, merge_leaf, tear
+from eigh_autotune.kernels.eigenvalues import merge_leaf, tear
 from eigh_autotune.kernels.eigenvectors import apply_leaf
 from eigh_autotune.kernels.numbers import magnitude, scale_pair
 from eigh_autotune.kernels.reflector import extend, reflector
@@ -16,8 +16,12 @@ from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.split import SCALE
 from eigh_autotune.kernels.tables import FIELDS, VALUE, levels, reals
 
-LARGEST = LEAF.value
 LINES = tl.constexpr(5)  # Scratch ahead of the tables: order, kept, diagonal, subdiagonal and coupling.
+
+
+@triton.jit
+def _add(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, ...]:
+    return a + x, b + y, c + z
 
 
 @triton.jit
@@ -27,42 +31,43 @@ def _pick(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reduce(
-    m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr
+    m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
     """Stores the tridiagonal matrix, and returns the rows of `basis` reflected."""
     i = tl.arange(0, m.shape[0])
     row = _pick(m, i[:, None] == count - 1)
     d, e = row, tl.zeros_like(row)
+    previous = tl.zeros_like(row)[:, None]
     for k in range(count - 1, 0, -1):
         at_alpha = i == k - 1
         x = tl.where(i < k - 1, row, 0.0)
-        y, a = tl.sum(m * x[:, None], 0), _pick(m, i[:, None] == k - 1)
+        # The basis lags one reflector behind, so that one exchange between warps serves all three sums. The last
+        # reflector has an empty x and changes nothing.
+        y, a, weights = tl.reduce((m * x[:, None], m * at_alpha.to(m.dtype)[:, None], basis * previous), 0, _add)
+        basis -= previous * weights[None, :]
         beta, step = reflector(_pick(row, at_alpha), tl.sum(x * x), tl.sum(x * y), tl.sum(x * a), _pick(a, at_alpha))
         v, w, row = extend(step, x, y, a, at_alpha)
-        m = m - v[:, None] * w[None, :] - w[:, None] * v[None, :]
-        if VECTORS:
-            basis -= v[:, None] * tl.sum(basis * v[:, None], 0)[None, :]
+        previous = v[:, None]
+        m = m - previous * w[None, :] - w[:, None] * v[None, :]
         d, e = tl.where(at_alpha, row, d), tl.where(at_alpha, beta, e)
     tl.store(D + i, d)
     tl.store(E + i, e)
     return basis
 
 
-@triton.jit(do_not_specialize=["n"])
-def _solve(
-    Matrices: tl.tensor,
+@triton.jit
+def _solve_one(
+    A: tl.tensor,
     upper: tl.tensor,
     Values: tl.tensor,
     Vectors: tl.tensor,
     Info: tl.tensor,
-    Scratch: tl.tensor,
+    Order: tl.tensor,
     n: tl.tensor,
     N: tl.constexpr,
     LEVELS: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64)
-    A, Order = Matrices + b * n * n, Scratch + b * (LINES + (LEVELS + 1) * FIELDS) * N
     Kept, Table = reals(Order) + N, Order + LINES * N
     D, E, Coupling = Kept + N, Kept + 2 * N, Kept + 3 * N
     i = tl.arange(0, N)
@@ -71,6 +76,7 @@ def _solve(
     m = entries(A, upper, n, rows, columns, (rows < n) & (columns < n))
     diagonal = tl.load(A + i * (n + 1), i < n, 0.0)
     position, count, status, largest = arrange(tl.max(tl.where(rows == columns, 0, magnitude(m)), 0), diagonal, i)
+    tl.store(Info, status)  # Early, so that the host can go on.
     if count < n:
         tl.store(Order + position, i)
         tl.store(Kept + position, diagonal)
@@ -79,30 +85,54 @@ def _solve(
         m = entries(A, upper, n, order[:, None], order[None, :], (rows < count) & (columns < count))
 
     own_row = rows == position[None, :]
-    basis = _reduce(m * scale_pair(largest)[0], tl.where(own_row, SCALE, 0.0).to(m.dtype), D, E, count, VECTORS)
+    basis = _reduce(m * scale_pair(largest)[0], tl.where(own_row, SCALE, 0.0).to(m.dtype), D, E, count)
     tl.debug_barrier()
     centre, step = tear(Table, Coupling, D, E, N, i, count)
     tl.debug_barrier()
     merge_leaf(Table, Coupling, N, i, LEVELS)
     scaled = centre + step * tl.load(Table + (LEVELS * FIELDS + VALUE) * N + i).to(tl.float64)
-    place = store_values(Values + b * n, Kept, scaled, i, n, count, status, largest)
-    tl.store(Info + b, status)
+    place = store_values(Values, Kept, scaled, i, n, count, status, largest)
     if VECTORS:
         vectors = apply_leaf(Table, N, i, basis, LEVELS) * (1.0 / SCALE)
         vectors = restored(vectors, (rows < count) & (position < count)[None, :], own_row, status)
-        tl.store(Vectors + b * n * n + (place[:, None] * n + columns), vectors, (rows < n) & (columns < n))
+        tl.store(Vectors + (place[:, None] * n + columns), vectors, (rows < n) & (columns < n))
 
 
-def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int) -> None:
+@triton.jit(do_not_specialize=["batch", "n"])
+def _solve(
+    Matrices: tl.tensor,
+    upper: tl.tensor,
+    Values: tl.tensor,
+    Vectors: tl.tensor,
+    Info: tl.tensor,
+    Scratch: tl.tensor,
+    batch: tl.tensor,
+    n: tl.tensor,
+    N: tl.constexpr,
+    LEVELS: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    Scratch += tl.program_id(0).to(tl.int64) * (LINES + (LEVELS + 1) * FIELDS) * N
+    for b in tl.range(tl.program_id(0), batch, tl.num_programs(0), num_stages=1, disable_licm=True):
+        at = b * n
+        _solve_one(Matrices + at * n, upper, Values + at, Vectors + at * n, Info + b, Scratch, n, N, LEVELS, VECTORS)
+        tl.debug_barrier()
+
+
+def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int, registers: int) -> None:
     padded = max(16, triton.next_power_of_2(n))  # Tensor cores take nothing smaller.
     top = levels(padded)
-    scratch = schedule.reserve(schedule.word, size, LINES.value + (top + 1) * FIELDS.value, padded)
+    words = (LINES.value + (top + 1) * FIELDS.value) * padded
+    # Padding makes the scratch of a tiny matrix many times its size, so programs take several matrices in turn.
+    programs = min(size, max(size * n * n // words, n * schedule.hardware.processors, 1))
     schedule.launch(
         _solve,
-        size,
-        *(schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info, scratch, n),
+        programs,
+        *(schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info),
+        *(schedule.reserve(schedule.word, programs, words), size, n),
         N=padded,
         LEVELS=top,
         VECTORS=vectors,
         num_warps=warps,
+        maxnreg=registers,
     )

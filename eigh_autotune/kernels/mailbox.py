@@ -1,8 +1,8 @@
 """Messages between the programs of one launch, through global memory and without fences.
 
-The lowest bit of each word is a tag, so a word is its own ready flag. A team has two boxes and uses them in turn;
-the tag flips every second turn. Each program hears from all the others in every turn, so none can be two turns
-ahead and overwrite a box that is still being read. Boxes start as zeros, and the first tag is 1.
+The lowest bit of each word is a tag, so a word is its own ready flag. A team has four boxes and uses them in turn;
+the tag flips with each round of them. Each program hears from all the others in every turn, so it may write to this
+turn's box and the next without overwriting one that is still being read. Boxes start as zeros, and the first tag is 1.
 
 Gluon's loops are meant to be the same for all threads, but a shared verdict on each poll would put a reduction and
 two barriers into the one path that sets the speed. So threads poll by themselves, on scalars derived from
@@ -14,7 +14,8 @@ from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.numbers import real_type, word_type
 
-FIRST_TURN = gl.constexpr(2)
+BOXES = gl.constexpr(4)
+FIRST_TURN = gl.constexpr(4)
 PATIENCE = gl.constexpr(1 << 23)  # Polls before a thread gives up: some seconds.
 
 
@@ -40,11 +41,9 @@ def gathered(own: gl.tensor, index: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def pinned(x: gl.tensor) -> gl.tensor:
-    """The same values, computed by here. The compiler would otherwise put the work off until after the wait."""
-    bits = x.to(word_type(x.dtype), bitcast=True)
-    bits = gl.inline_asm_elementwise(_typed("mov.%W $0, $1;", x.dtype), _typed("=%R,%R", x.dtype), [bits], bits.dtype, False, 1)
-    return bits.to(x.dtype, bitcast=True)
+def open_box(Mail: gl.tensor, turn: gl.tensor, WORDS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """This turn's box and tag."""
+    return Mail + (turn & (BOXES - 1)) * WORDS, (turn >> 2 & 1).to(Mail.dtype.element_ty)
 
 
 @gluon.constexpr_function

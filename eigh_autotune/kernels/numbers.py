@@ -12,10 +12,18 @@ def by_width(dtype: tl.dtype, narrow: object, wide: object) -> object:
 
 
 @triton.jit
+def rough_inverse(x: tl.tensor) -> tl.tensor:
+    """20 bits of 1 / x, in fp64."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], tl.float64, True, 1)
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Two units in the last place, for 2^-126 < |b| < 2^126."""
+    """Two units in the last place, where b and its inverse are normal numbers. Unlike `/` it has no slow path."""
     if b.dtype == tl.float64:
-        return a / b
+        inverse = rough_inverse(b)
+        error = 1.0 - b * inverse
+        return a * (inverse + inverse * (error + error * error))
     else:
         return libdevice.fast_dividef(a, b)
 

@@ -11,9 +11,10 @@ import triton.language as tl
 
 from eigh_autotune.kernels.numbers import inverse_root
 
-# Entries are scaled to about 1. Below this, x is far under rounding error and its squares would underflow.
-NEGLIGIBLE = tl.constexpr(2.0**-100)
-NEGLIGIBLE_FP64 = tl.constexpr(2.0**-600)
+# Entries are scaled to about 1. An x'x below this is far under rounding error, and x is dropped. Reflecting such noise
+# would only make runs of nearly parallel reflectors, which cost the back-transformation accuracy.
+NEGLIGIBLE = tl.constexpr(2.0**-58)
+NEGLIGIBLE_FP64 = tl.constexpr(2.0**-116)
 
 
 @triton.jit

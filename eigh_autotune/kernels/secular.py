@@ -68,7 +68,13 @@ def _running_max(group_a: tl.tensor, a: tl.tensor, group_b: tl.tensor, b: tl.ten
 
 @triton.jit
 def sort_poles(
-    Level: tl.tensor, Coupling: tl.tensor, N: tl.tensor, row: tl.tensor, start: tl.tensor, size: tl.tensor, half: tl.tensor
+    Level: tl.tensor,
+    Coupling: tl.tensor,
+    N: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    half: tl.tensor,
 ) -> None:
     """Merges the children's eigenvalues into strictly increasing poles. Takes whole groups."""
     word: tl.constexpr = Level.dtype.element_ty
@@ -268,7 +274,13 @@ def _column_sums(
 
 @triton.jit
 def normalise(
-    Level: tl.tensor, N: tl.tensor, row: tl.tensor, start: tl.tensor, size: tl.tensor, half: tl.tensor, UNROLL: tl.constexpr
+    Level: tl.tensor,
+    N: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    half: tl.tensor,
+    UNROLL: tl.constexpr,
 ) -> None:
     """Finds the column norms, and hands eigenvalues and boundary rows to the next level."""
     Next, Cauchy, Edges = Level + FIELDS * N, Level + CAUCHY * N + 2 * start, reals(Level) + start

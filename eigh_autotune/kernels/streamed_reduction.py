@@ -44,7 +44,9 @@ def _sweep(
     m -= tl.load(V + i, pending, 0.0)[:, None] * tl.load(W + j, pending, 0.0)[None, :]
     m -= tl.load(W + i, pending, 0.0)[:, None] * vj[None, :]
     tl.store(A + i[:, None] * N + j[None, :], m, pending & (i < k)[:, None])
-    if (k == stop) & (bi ^ bj == 1):  # The resident reduction's diagonal tiles are twice as wide, and need both triangles.
+    if (k == stop) & (
+        bi ^ bj == 1
+    ):  # The resident reduction's diagonal tiles are twice as wide, and need both triangles.
         tl.store(A + j[None, :] * N + i[:, None], m)
     row_j = tl.load(Row + j)
     tl.store(A + (k + 1) * N + j, vj, pending & (bi == bj) & (j <= k))

@@ -28,7 +28,11 @@ class Tridiagonal(KernelSolver):
     slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
     stages: Literal[2, 3] = 3
-    late: bool = True
+    registers: int = 255
+    solo: int = 256
+    fchunk: int = 64
+    fstages: int = 2
+    occupancy: Literal[2, 3] = 2
 
     def supports(self, problem: Problem) -> bool:
         return problem.n <= LARGEST and super().supports(problem)
@@ -46,27 +50,31 @@ class Tridiagonal(KernelSolver):
         from eigh_autotune.kernels.conditioning import condition
         from eigh_autotune.kernels.resident_reduction import capacity, reduce_resident
         from eigh_autotune.kernels.schedule import Schedule
+        from eigh_autotune.kernels.solo_reduction import reduce_solo, solo_capacity
         from eigh_autotune.kernels.state import Batch
         from eigh_autotune.kernels.streamed_reduction import reduce_streamed
 
         schedule, n = Schedule(problem.dtype, hardware), problem.n
         if n <= FUSED:
-            fused.solve_fused(schedule, problem.batch, n, problem.vectors, self.warps)
+            fused.solve_fused(schedule, problem.batch, n, problem.vectors, self.warps, self.registers)
             return schedule
 
         batch = Batch(schedule, problem.batch, n, -(-n // FUSED) * FUSED)
         with schedule.stage("conditioning"):
             condition(schedule, batch)
         with schedule.stage("reduction"):
-            top = min(n - 1, capacity(hardware, problem.dtype))
+            occupancy = 1 if problem.dtype == torch.float64 else self.occupancy
+            top = min(n - 1, capacity(occupancy * hardware.processors))
             reduce_streamed(schedule, batch, top)
-            reduce_resident(schedule, batch, top, self.late)
+            alone = min(top, solo_capacity(problem.dtype), self.solo)
+            reduce_resident(schedule, batch, top, alone, occupancy)
+            reduce_solo(schedule, batch, alone)
         with schedule.stage("eigenvalues"):
             tables, stride = eigenvalues.find_values(schedule, batch)
         if problem.vectors:
             wide = problem.dtype == torch.float64
             with schedule.stage("back-transformation"):
-                panels = back_transform.factor_panels(schedule, batch)
+                panels = back_transform.factor_panels(schedule, batch, self.fchunk // (2 if wide else 1), self.fstages)
             with schedule.stage("eigenvectors"):
                 eigenvectors.find_vectors(schedule, batch, tables, stride, self.entries // (2 if wide else 1))
             with schedule.stage("back-transformation"):

@@ -1,0 +1,104 @@
+"""A square tile of a matrix in the registers of one program, and its products with vectors in shared memory.
+
+Threads form 16 rows of 2 * warps columns. Each holds runs of four entries both ways, so that operands load 16 bytes at
+a time. A thread's share of a product goes through shared memory to the thread that owns that entry of the result,
+which costs fewer instructions than shuffles. Reshapes here only give registers new names.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from eigh_autotune.kernels.numbers import word_type
+
+
+@gluon.constexpr_function
+def tile_layout(warps: int, rows: int = 4) -> gl.BlockedLayout:
+    return gl.BlockedLayout([rows, 4], [4, 8], [4, warps // 4], [1, 0])
+
+
+@gluon.constexpr_function
+def line_layout(warps: int, each: int = 1) -> gl.BlockedLayout:
+    return gl.BlockedLayout([each], [32], [warps], [0])
+
+
+@gluon.jit
+def shared(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Each array is an allocation of its own, so that the compiler puts no barrier between stores to two of them."""
+    order: gl.constexpr = [0] if len(shape) == 1 else [1, 0]
+    return gl.allocate_shared_memory(dtype, shape, gl.SwizzledSharedLayout(1, 1, 1, order))
+
+
+@gluon.jit
+def shared_across(dtype: gl.constexpr, SIZE: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for `across_shares`. Neighbouring threads write to different rows, so rows are padded onto other banks."""
+    shape: gl.constexpr = [2 * gl.num_warps(), SIZE]
+    return gl.allocate_shared_memory(dtype, shape, gl.PaddedSharedLayout.with_identity_for([[SIZE, 4]], shape, [1, 0]))
+
+
+@gluon.jit
+def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    layout: gl.constexpr = tile_layout(gl.num_warps())
+    return gl.arange(0, SIZE, gl.SliceLayout(1, layout))[:, None], gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def by_row(Line: gl.shared_memory_descriptor) -> gl.tensor:
+    return Line.load(gl.SliceLayout(1, tile_layout(gl.num_warps())))[:, None]
+
+
+@gluon.jit
+def by_column(Line: gl.shared_memory_descriptor) -> gl.tensor:
+    return Line.load(gl.SliceLayout(0, tile_layout(gl.num_warps())))[None, :]
+
+
+@gluon.jit
+def load_tile(Entries: gl.tensor, mask: gl.tensor, positive: gl.tensor) -> gl.tensor:
+    """A wide load ties its values to consecutive registers, where they would share banks with their operands.
+
+    Multiplying by a 1 that the compiler cannot see, made from any positive integer, lets it place them freely.
+    """
+    return gl.load(Entries, mask, 0.0) * gl.minimum(positive, 1).to(Entries.dtype.element_ty)
+
+
+@gluon.jit
+def only(x: gl.tensor, chosen: gl.tensor) -> gl.tensor:
+    """-0 elsewhere. Adding that changes nothing, so where `chosen` is known when compiling, the rest costs nothing."""
+    nothing = gl.full([], 1, word_type(x.dtype)) << (x.dtype.primitive_bitwidth - 1)
+    return gl.where(chosen, x, nothing.to(x.dtype, bitcast=True))
+
+
+@gluon.jit
+def by_thread_row(m: gl.tensor) -> gl.tensor:
+    """[row of threads, column, row within the thread]."""
+    HEIGHT: gl.constexpr = m.shape[0]
+    WIDTH: gl.constexpr = m.shape[1]
+    return m.reshape([HEIGHT // 64, 16, 4, WIDTH]).permute(1, 3, 0, 2).reshape([16, WIDTH, HEIGHT // 16])
+
+
+@gluon.jit
+def down_shares(terms: gl.tensor) -> gl.tensor:
+    """Each thread's part of the column sums: [row of threads, column]."""
+    return gl.sum(by_thread_row(terms), 2)
+
+
+@gluon.jit
+def across_shares(terms: gl.tensor) -> gl.tensor:
+    """Each thread's part of the row sums: [column of threads, row]."""
+    SIZE: gl.constexpr = terms.shape[0]
+    THREADS: gl.constexpr = 2 * gl.num_warps()
+    terms = terms.reshape([SIZE, SIZE // (4 * THREADS), THREADS, 4]).permute(2, 0, 1, 3)
+    return gl.sum(terms.reshape([THREADS, SIZE, SIZE // THREADS]), 2)
+
+
+@gluon.jit
+def add_shares(Shares: gl.shared_memory_descriptor) -> gl.tensor:
+    WARPS: gl.constexpr = gl.num_warps()
+    NEEDED: gl.constexpr = Shares.shape[1] // 32
+    columns: gl.constexpr = gl.BlockedLayout([Shares.shape[0], 1], [1, 32], [WARPS // NEEDED, NEEDED], [1, 0])
+    return gl.convert_layout(gl.sum(Shares.load(columns), 0), line_layout(WARPS), assert_trivial=True)
+
+
+@gluon.jit
+def reflected(m: gl.tensor, Vi: gl.tensor, Wi: gl.tensor, Vj: gl.tensor, Wj: gl.tensor) -> gl.tensor:
+    """m - v w' - w v', from the entries for its rows (i) and for its columns (j)."""
+    return m - by_row(Vi) * by_column(Wj) - by_row(Wi) * by_column(Vj)
