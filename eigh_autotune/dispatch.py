@@ -35,7 +35,7 @@ _FIXED_RULE = (
 _SPENT = "this process has spent its time for tuning: new shapes borrow plans, and `eigh-tune --missed` tunes them"
 
 _in_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
-_deterministic = torch.are_deterministic_algorithms_enabled
+_deterministic = torch._C._get_deterministic_algorithms
 
 
 class MissingPlanError(RuntimeError):

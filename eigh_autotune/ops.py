@@ -20,7 +20,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _SetExcludeDispatchKeyGuard,
 )
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from eigh_autotune import dispatch, gradients, settings
 from eigh_autotune.problem import Accuracy, Problem
@@ -63,7 +63,7 @@ def is_eager(a: Tensor) -> bool:
 
 def is_off() -> bool:
     """Whether the mode says to call torch. A compiled function asks when it runs, not when it is traced."""
-    return not is_compiling() and settings.current().mode == "off"
+    return not is_dynamo_compiling() and settings.current().mode == "off" and not is_compiling()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -92,14 +92,14 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
 def _solve(
     a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
 ) -> Result:
-    capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
+    capturing = a.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
     if capturing and wait:
         raise refuse_capture()
     shape = a.shape
     n = shape[-1]
     flat = a if len(shape) == 3 else a.unsqueeze(0) if len(shape) == 2 else a.reshape(-1, n, n)
     batch = shape[0] if flat is a else flat.shape[0]
-    problem = Problem(a.device, a.dtype, batch, n, vectors, accuracy)
+    problem = tuple.__new__(Problem, (a.device, a.dtype, batch, n, vectors, accuracy))  # Skips a Python frame.
     # A search and a library both wait for the device, so a call that must not is dispatched as under capture.
     queue_only = capturing or (not wait and solver is None and _can_be_queued(problem) and not is_off())
     executor = dispatch.executor(problem, solver, queue_only)

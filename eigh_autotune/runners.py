@@ -2,6 +2,7 @@
 
 import threading
 from functools import lru_cache
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from eigh_autotune.kernels.program import Program
 
 HOST_INFO_BATCH = 4096  # Up to this batch, kernels write `info` straight to the host.
+WATCH_SECONDS = 1e-3  # Watching holds the GIL, so a longer wait is left to the stream.
 
 
 def outputs(a: Tensor, vectors: bool) -> Solution:
@@ -62,7 +64,7 @@ class TensorRunner:
 
 
 class _HostInfo(threading.local):
-    """Pinned memory that the kernels write and the host reads, which saves a copy and a second wait."""
+    """Pinned memory that the kernels write and the host watches, which saves a copy and a wait."""
 
     tensor: Tensor | None = None
 
@@ -85,6 +87,7 @@ class KernelRunner:
         self.largest = min(problem.batch, (2**31 - 1) // problem.n**2, 65535 if problem.n > 64 else problem.batch)
         self._program = lru_cache(maxsize=8)(lambda batch: _program(solver, problem._replace(batch=batch)))
         self._all_solved = bytes(4 * min(problem.batch, HOST_INFO_BATCH))
+        self._all_pending = b"\xff" * len(self._all_solved)
 
     def memory(self, batch: int) -> int:
         return self._solver.memory(self._problem._replace(batch=batch))
@@ -96,16 +99,29 @@ class KernelRunner:
         return out
 
     def solve_and_wait(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The short path for a whole, small batch, where every torch call counts. `info` is None if all is well."""
+        """The short path for a whole, small batch, where every torch call counts. `info` is None if all is well.
+
+        It waits only until `info` is known. Like any torch result, the outputs may still be in the stream's queue.
+        """
         device, _, batch, n, wants_vectors, _ = self._problem
         info = _host_info.tensor
         if info is None:
             info = _host_info.allocate()
-        values = a.new_empty((batch, n))
-        vectors = a.new_empty_strided((batch, n, n), (n * n, 1, n)) if wants_vectors else None
-        self._program(batch)(*_row_major(a, upper), values, vectors, info)
-        torch.cuda.current_stream(device).synchronize()
-        if _host_info.bytes[: 4 * batch].tobytes() == self._all_solved:
+        watched = _host_info.bytes[: 4 * batch]
+        watched[:] = self._all_pending
+        program = self._program(batch)
+        values = program.empty((batch, n), (n, 1))
+        vectors = program.empty((batch, n, n), (n * n, 1, n)) if wants_vectors else None
+        solved = False
+        try:
+            program(*_row_major(a, upper), values, vectors, info)
+            deadline = perf_counter() + WATCH_SECONDS
+            while not solved and perf_counter() < deadline:
+                solved = watched.tobytes() == self._all_solved
+        finally:
+            if not solved:  # After an interrupt too: a late write must not pass for the next call's.
+                torch.cuda.current_stream(device).synchronize()
+        if solved or watched.tobytes() == self._all_solved:
             return values, vectors, None
         return values, vectors, info[:batch].to(device)
 

@@ -4,9 +4,10 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from platformdirs import user_cache_path
@@ -15,7 +16,8 @@ Mode = Literal["tune", "replay", "strict", "off"]
 Folder = str | os.PathLike[str]
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True, eq=False)  # Part of every call's look-up, so it hashes by identity.
+class Settings:
     """What is in force. A `mode` of None means `tune`, except that replicas then follow the fixed rule."""
 
     cache: Path

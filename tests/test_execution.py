@@ -260,6 +260,7 @@ def launches(monkeypatch):
                 target.copy_(source)
             values[solution.info != 0] = torch.nan
 
+        run.empty = torch.empty_strided
         return run
 
     monkeypatch.setattr(runners, "_program", program)

@@ -56,7 +56,9 @@ def _invert(gram: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit(do_not_specialize=["n"])
-def _factor(Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUNK: tl.constexpr, STAGES: tl.constexpr) -> None:
+def _factor(
+    Work: tl.tensor, Panels: tl.tensor, n: tl.tensor, N: tl.tensor, CHUNK: tl.constexpr, STAGES: tl.constexpr
+) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     A = Work + b * N * N

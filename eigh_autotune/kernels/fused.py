@@ -30,9 +30,7 @@ def _pick(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reduce(
-    m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: tl.tensor
-) -> tl.tensor:
+def _reduce(m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Stores the tridiagonal matrix, and returns the rows of `basis` reflected."""
     i = tl.arange(0, m.shape[0])
     row = _pick(m, i[:, None] == count - 1)

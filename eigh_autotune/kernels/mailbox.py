@@ -12,7 +12,7 @@ two barriers into the one path that sets the speed. So threads poll by themselve
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.numbers import real_type, word_type
+from eigh_autotune.kernels.numbers import by_width, real_type, word_type
 
 BOXES = gl.constexpr(4)
 FIRST_TURN = gl.constexpr(4)
@@ -41,9 +41,18 @@ def gathered(own: gl.tensor, index: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def open_box(Mail: gl.tensor, turn: gl.tensor, WORDS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """This turn's box and tag."""
-    return Mail + (turn & (BOXES - 1)) * WORDS, (turn >> 2 & 1).to(Mail.dtype.element_ty)
+def open_box(
+    team: gl.tensor, turn: gl.tensor, WORDS: gl.constexpr, tag_type: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Where this turn's box starts, and its tag."""
+    return (team * BOXES + (turn & (BOXES - 1))) * WORDS, (turn >> 2 & 1).to(tag_type)
+
+
+@gluon.jit
+def word(Words: gl.tensor, index: gl.tensor) -> gl.tensor:
+    """Words + index in one instruction. Left to itself, the compiler spreads the sum over several in 64 bits."""
+    add: gl.constexpr = by_width(Words.dtype.element_ty, "mad.wide.u32 $0, $2, 4, $1;", "mad.wide.u32 $0, $2, 8, $1;")
+    return gl.inline_asm_elementwise(add, "=l,l,r", [Words.to(gl.int64), index], gl.int64, True, 1).to(Words.dtype)
 
 
 @gluon.constexpr_function
@@ -58,9 +67,9 @@ def _store(run: int, dtype: gl.dtype) -> tuple[str, str]:
 @gluon.jit
 def send(address: gl.tensor, value: gl.tensor, tag: gl.tensor, mask: gl.tensor, RUN: gl.constexpr = 1) -> None:
     """A thread's words go in aligned runs of RUN, which share their mask."""
-    word = (value.to(tag.dtype, bitcast=True) & -2) | tag
+    bits = (value.to(tag.dtype, bitcast=True) & -2) | tag
     store: gl.constexpr = _store(RUN, tag.dtype)
-    gl.inline_asm_elementwise(store[0], store[1], [address, word, mask.to(gl.int32)], gl.int32, False, RUN)
+    gl.inline_asm_elementwise(store[0], store[1], [address, bits, mask.to(gl.int32)], gl.int32, False, RUN)
 
 
 @gluon.jit
@@ -70,5 +79,5 @@ def poll(address: gl.tensor, tag: gl.tensor, mask: gl.tensor, late: gl.tensor) -
         "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.%W $0, $2; @p ld.relaxed.gpu.global.%W $0, [$1]; }", tag.dtype
     )
     arguments = (address, tag, gl.to_tensor(mask).to(gl.int32))
-    word = gl.inline_asm_elementwise(load, _typed("=%R,l,%R,r", tag.dtype), arguments, tag.dtype, False, 1) ^ tag
-    return word.to(real_type(tag.dtype), bitcast=True), late | word
+    bits = gl.inline_asm_elementwise(load, _typed("=%R,l,%R,r", tag.dtype), arguments, tag.dtype, False, 1) ^ tag
+    return bits.to(real_type(tag.dtype), bitcast=True), late | bits

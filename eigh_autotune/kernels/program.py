@@ -7,11 +7,13 @@ no device memory between calls, so threads and streams can share it and a CUDA g
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
 import torch
+from torch._C import _cuda_getDevice
+from torch._C._dynamo.guards import _empty_strided_cuda
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
@@ -35,25 +37,34 @@ class Program:
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
         buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
-        self._device = device
+        self._index, self._dtype = device.index, schedule.dtype
         self._workspace = schedule.workspace
         self._offsets = [buffer.offset for buffer in buffers]
         self._integers = [None, *(argument for argument in arguments if isinstance(argument, int))]
         places = {argument: place for place, argument in enumerate([*buffers, *self._integers], PARAMETERS)}
 
-        self._steps: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
+        self._steps: list[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
         for launch, variant in zip(schedule.launches, variants, strict=True):
             kernel = kernels[variant]
             chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
             constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
-            self._steps.append((kernel[_grid(launch, kernel, device)], itemgetter(*chosen, *constants)))
+            binary = (kernel.function, kernel.packed_metadata, None, None, None)  # No hooks.
+            self._steps.append(
+                (partial(kernel.run, *_grid(launch, kernel, device)), binary, itemgetter(*chosen, *constants))
+            )
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Device memory in half the host time of `torch.empty`, the way Inductor's generated code gets it."""
+        if _cuda_getDevice() != self._index:
+            return torch.empty_strided(shape, strides, dtype=dtype or self._dtype, device=self._index)
+        return _empty_strided_cuda(shape, strides, dtype or self._dtype)
 
     def __call__(
         self, a: torch.Tensor, upper: bool, values: torch.Tensor, vectors: torch.Tensor | None, info: torch.Tensor
     ) -> None:
         """Queues the launches on the device's current stream. `Schedule` describes the arguments."""
-        index = self._device.index
-        if torch.cuda.current_device() != index:
+        index = self._index
+        if _cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return self(a, upper, values, vectors, info)
         table: list[int | None] = [
@@ -64,13 +75,13 @@ class Program:
             info.data_ptr(),
         ]
         if self._workspace:
-            workspace = torch.empty(self._workspace, dtype=torch.uint8, device=self._device)
+            workspace = self.empty((self._workspace,), (1,), torch.uint8)
             base = workspace.data_ptr()
             table += [base + offset for offset in self._offsets]
         table += self._integers
         stream = self._current_stream(index)
-        for run, arguments in self._steps:
-            run(*arguments(table), stream=stream)
+        for run, binary, arguments in self._steps:
+            run(stream, *binary, *arguments(table))
 
 
 @cache

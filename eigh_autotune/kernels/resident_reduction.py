@@ -18,15 +18,40 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.mailbox import BOXES, FIRST_TURN, PATIENCE, gathered, open_box, poll, send, thread_index
+from eigh_autotune.kernels.mailbox import (
+    BOXES,
+    FIRST_TURN,
+    PATIENCE,
+    gathered,
+    open_box,
+    poll,
+    send,
+    thread_index,
+    word,
+)
 from eigh_autotune.kernels.numbers import by_width, real_type
 from eigh_autotune.kernels.reflector import extend, reflector, tile_position
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import FAILED, Batch
-from eigh_autotune.kernels.tiles import across_shares, add_shares, by_column, by_row, by_thread_row, down_shares, indices, line_layout, load_tile, only, reflected, shared, shared_across, tile_layout
+from eigh_autotune.kernels.tiles import (
+    across_shares,
+    add_shares,
+    by_column,
+    by_row,
+    by_thread_row,
+    down_shares,
+    indices,
+    line_layout,
+    load_tile,
+    only,
+    reflected,
+    shared,
+    shared_shares,
+)
 
 TILE = gl.constexpr(128)
 BOUNDS = (4, 8, 16, 28)  # One variant serves all block counts up to its bound.
+STEP_TIMES = {1: 1.0, 2: 1.3, 3: 1.85}  # Relative, by the tiles that share a processor.
 # Groups 0 to 2 hold x'A x, a word for each tile. These have a word for each block: x'x, v'x, w'x and a'x.
 XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
 SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
@@ -54,7 +79,7 @@ def _form_terms(across: gl.tensor, xi: gl.tensor) -> gl.tensor:
     THREADS: gl.constexpr = across.shape[0]
     xi = gl.convert_layout(xi.reshape([TILE]), gl.SliceLayout(0, across.type.layout), assert_trivial=True)
     terms = down_shares((across * xi[None, :]).permute(1, 0))
-    return terms.reshape([4, 4, THREADS // 8, 8]).permute(0, 2, 1, 3).reshape([16 * THREADS])
+    return terms.reshape([4, 2, 2, THREADS // 8, 8]).permute(0, 3, 1, 4, 2).reshape([16 * THREADS])
 
 
 @gluon.jit
@@ -62,7 +87,10 @@ def _stacked(form: gl.tensor, xx: gl.tensor, vx: gl.tensor, wx: gl.tensor) -> gl
     """Four rows with one term from each thread. Threads past TILE hold copies of the last three, which must not count."""
     WARPS: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([4, 1], [1, 32], [1, WARPS], [1, 0])
-    row, thread = gl.arange(0, 4, gl.SliceLayout(1, layout))[:, None], gl.arange(0, 32 * WARPS, gl.SliceLayout(0, layout))
+    row, thread = (
+        gl.arange(0, 4, gl.SliceLayout(1, layout))[:, None],
+        gl.arange(0, 32 * WARPS, gl.SliceLayout(0, layout)),
+    )
     terms = gl.where(row == 1, _spread(xx, layout), gl.where(row == 2, _spread(vx, layout), _spread(wx, layout)))
     form = gl.convert_layout(form, gl.SliceLayout(0, layout), assert_trivial=True)[None, :]
     return gl.where(row == 0, form, gl.where(thread[None, :] < TILE, terms, 0.0))
@@ -94,8 +122,8 @@ def _send_row(
 ) -> None:
     """Registers cannot be indexed, so branches find the row among the eight of each thread."""
     if COUNT == 1:
-        layout: gl.constexpr = tile_layout(gl.num_warps(), 1)
-        entries = gl.convert_layout(_pick(by_thread_row(m), FIRST), layout, assert_trivial=True)
+        entries = _pick(by_thread_row(m), FIRST)
+        layout: gl.constexpr = entries.type.layout
         owner = gl.arange(0, 16, gl.SliceLayout(1, layout))[:, None] == (row >> 2 & 15)
         columns = gl.arange(0, TILE, gl.SliceLayout(0, layout))[None, :]
         send(line + columns, entries, tag, owner, by_width(m.dtype, 4, 2))
@@ -113,39 +141,47 @@ def _poll_block(
     a, late = poll(lines + BOUND * TILE, tag, True, late)
     y, late = poll(lines, tag, True, late)
     for j in gl.static_range(1, BOUND):
-        part, late = poll(lines + j * TILE, tag, True if BOUND > 4 and 2 * j <= BOUND else j < blocks, late)
+        part, late = poll(lines + j * TILE, tag, True if j < 2 or (BOUND > 4 and 2 * j <= BOUND) else j < blocks, late)
         y += part
     return y, a, late
 
 
 @gluon.jit
+def _own_words(bi: gl.tensor, bj: gl.tensor, blocks: gl.tensor, BOUND: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """Where this thread polls in a box: in blocks i and j, and in how many scalar lines. One thread takes a's entry at
+    alpha, which comes with the row a and moves with each step."""
+    t = thread_index() & (TILE - 1)
+    group = t >> 4
+    forms, sums = gl.cdiv(blocks * (blocks + 1) // 2 - t, 48), gl.cdiv(blocks - (t & 15), 16)
+    lines = gl.where(group < XX, forms, gl.where(group < SINGLES, sums, (t & 15 < 4).to(gl.int32)))
+    moving = t == 16 * SINGLES + 3
+    scalar = gl.where(moving, (blocks * (BOUND + 1) - 1) * TILE, BOUND * (BOUND + 1) * TILE + t)
+    return bi * (BOUND + 1) * TILE + t, bj * (BOUND + 1) * TILE + t, scalar, moving.to(gl.int32), lines
+
+
+@gluon.jit
 def _receive(
+    Mail: gl.tensor,
     box: gl.tensor,
     tag: gl.tensor,
-    bi: gl.tensor,
-    bj: gl.tensor,
+    own: gl.tuple,
     blocks: gl.tensor,
     edge: gl.tensor,
     patience: gl.tensor,
     BOUND: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
     """Waits for this thread's words: (yi, ai, yj, aj, scalar part). Once out of patience it never waits again."""
-    t = thread_index() & (TILE - 1)
-    group = t >> 4
-    place, stride = gl.where(group < XX, t, t & 15), gl.where(group < XX, 48, 16)
-    count = gl.where(group < XX, blocks * (blocks + 1) // 2, gl.where(group < SINGLES, blocks, 4))
-    corner = ((blocks - 1) * (BOUND + 1) + BOUND) * TILE + edge  # It comes with the row a.
-    scalars = box + gl.where(t == 16 * SINGLES + 3, corner, BOUND * (BOUND + 1) * TILE + t)
-
+    in_i, in_j, in_scalars, moving, lines = own
+    Bi, Bj, Scalars = word(Mail, box + in_i), word(Mail, box + in_j), word(Mail, box + in_scalars + moving * edge)
     zero = (tag * 0).to(real_type(tag.dtype))
     yi, ai, yj, aj, scalar = zero, zero, zero, zero, zero
     polls, waiting = 0, True
     while waiting:
-        yi, ai, late = _poll_block(box + (bi * (BOUND + 1) * TILE + t), blocks, tag, tag * 0, BOUND)
-        yj, aj, late = _poll_block(box + (bj * (BOUND + 1) * TILE + t), blocks, tag, late, BOUND)
-        scalar, late = poll(scalars, tag, place < count, late)
+        yi, ai, late = _poll_block(Bi, blocks, tag, tag * 0, BOUND)
+        yj, aj, late = _poll_block(Bj, blocks, tag, late, BOUND)
+        scalar, late = poll(Scalars, tag, lines > 0, late)
         for line in gl.static_range(1, _scalar_lines(BOUND)):
-            part, late = poll(scalars + line * TILE, tag, place + line * stride < count, late)
+            part, late = poll(Scalars + line * TILE, tag, line < lines, late)
             scalar += part
         polls += 1
         waiting = ((late & 1) != 0) & (polls < patience)
@@ -177,7 +213,7 @@ def _eliminate(
     flat: gl.constexpr = line_layout(WARPS)
     Xi, Vi, Wi = shared(real, [TILE]), shared(real, [TILE]), shared(real, [TILE])
     Xj, Vj, Wj = shared(real, [TILE]), shared(real, [TILE]), shared(real, [TILE])
-    Across, Down = shared_across(real, TILE), shared(real, [16, TILE])
+    Across, Down = shared_shares(real, TILE)
     Terms, Sums, Singles = shared(real, [4, 32 * WARPS]), shared(real, [8]), shared(real, [TILE])
 
     blocks = gl.cdiv(top, TILE)
@@ -193,7 +229,9 @@ def _eliminate(
     tile_slot = BOUND * (BOUND + 1) * TILE + member // 48 * TILE + member % 48
     sum_slot = gl.where(warp == 0, tile_slot, block_slot + 16 * (warp - 1 + XX))
     row_line = (bj * (BOUND + 1) + BOUND) * TILE
-    Mail += team * BOXES * _box_words(BOUND)
+    yi_slot, yj_slot = (bi * (BOUND + 1) + bj) * TILE + t, (bj * (BOUND + 1) + bi) * TILE + t
+    own = _own_words(bi, bj, blocks, BOUND)
+    at_i, at_j = ti - stop, tj - stop  # Entry k - 1 is `edge` from `stop`.
     turn, patience = FIRST_TURN + 0 * top, PATIENCE + 0 * top
 
     for b in range(team, batch, gl.num_programs(0) // tiles):
@@ -205,23 +243,25 @@ def _eliminate(
         vi = gl.zeros([TILE], real, flat)
         wi, vj, wj = vi, vi, vi
         if last:
-            box, tag = open_box(Mail, turn, _box_words(BOUND))
-            _send_row(box + row_line, tag, top - 1 - stop, m)
+            box, tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
+            _send_row(word(Mail, box + row_line), tag, top - 1 - stop, m)
 
-        for k in range(top, stop, -1):
-            box, tag = open_box(Mail, turn, _box_words(BOUND))
+        d, e = vi, vi
+        for done in range(top - stop):
+            edge = top - 1 - stop - done
+            box, tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
             turn += 1
-            xi, xj = gl.where(ti < k - 1, row_i, 0.0), gl.where(tj < k - 1, row_j, 0.0)
+            xi, xj = gl.where(at_i < edge, row_i, 0.0), gl.where(at_j < edge, row_j, 0.0)
             Xi.store(xi)
             Xj.store(xj)
             Vi.store(vi)
             Vj.store(vj)
             Wi.store(wi)
             Wj.store(wj)
-            singles = box + (BOUND * (BOUND + 1) * TILE + 16 * SINGLES)
-            send(singles, row_j, tag, tj == k - 1)
-            send(singles + 1, vj, tag, tj == k - 1)
-            send(singles + 2, wj, tag, tj == k - 1)
+            singles = word(Mail, box) + (BOUND * (BOUND + 1) * TILE + 16 * SINGLES)
+            send(singles, row_j, tag, at_j == edge)
+            send(singles + 1, vj, tag, at_j == edge)
+            send(singles + 2, wj, tag, at_j == edge)
 
             x_rows = by_row(Xi)
             across = across_shares(m * by_column(Xj))
@@ -231,18 +271,18 @@ def _eliminate(
             Terms.store(_stacked(form * gl.where(bi == bj, 1.0, 2.0), xj * xj, vj * xj, wj * xj))
             sums = gl.sum(Terms.load(_sum_layout(WARPS)), 1)
             yi, yj = add_shares(Across), add_shares(Down)
-            send(box + ((bi * (BOUND + 1) + bj) * TILE + t), yi, tag, t >= 0)
-            send(box + ((bj * (BOUND + 1) + bi) * TILE + t), yj, tag, bi != bj)
-            send(box + (block_slot + 16 * AX), yi, tag, ti == k - 1)
-            send(box + sum_slot, sums, tag, (warp == 0) | (bi == bj))
+            send(word(Mail, box + yi_slot), yi, tag, t >= 0)
+            send(word(Mail, box + yj_slot), yj, tag, bi != bj)
+            send(word(Mail, box + block_slot) + 16 * AX, yi, tag, at_i == edge)
+            send(word(Mail, box + sum_slot), sums, tag, (warp == 0) | (bi == bj))
 
-            if k < top:  # At first there is no lag. The branch also keeps this work behind the sends.
+            if done > 0:  # At first there is no lag. The branch also keeps this work behind the sends.
                 m = reflected(m, Vi, Wi, Vj, Wj)
-            if last & (k - 1 > stop):
-                next_box, next_tag = open_box(Mail, turn, _box_words(BOUND))
-                _send_row(next_box + row_line, next_tag, k - 2 - stop, m)
+            if last & (edge > 0):
+                next_box, next_tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
+                _send_row(word(Mail, next_box + row_line), next_tag, edge - 1, m)
 
-            got, patience = _receive(box, tag, bi, bj, blocks, k - 1 - stop, patience, BOUND)
+            got, patience = _receive(Mail, box, tag, own, blocks, edge, patience, BOUND)
             xi, vi, wi = Xi.load(flat), Vi.load(flat), Wi.load(flat)  # Rather than hold them in registers.
             xj, vj, wj = Xj.load(flat), Vj.load(flat), Wj.load(flat)
             scalars = gathered(got[4], t)
@@ -256,11 +296,10 @@ def _eliminate(
             beta, step = reflector(_pick(words, 0), _pick(totals, XX), _pick(totals, 0, XX) - 2 * vx * wx, ax, corner)
             yi, ai = _caught_up(gathered(got[0], t), gathered(got[1], t), vi, wi, lag)
             yj, aj = _caught_up(gathered(got[2], t), gathered(got[3], t), vj, wj, lag)
-            vi, wi, row_i = extend(step, xi, yi, ai, ti == k - 1)
-            vj, wj, row_j = extend(step, xj, yj, aj, tj == k - 1)
-            gl.store(A + (k * N + tj), vj, last & (tj < k))
-            gl.store(D + (b * N + tj), row_j, tj == k - 1)
-            gl.store(E + (b * N + tj), beta, tj == k - 1)
+            vi, wi, row_i = extend(step, xi, yi, ai, at_i == edge)
+            vj, wj, row_j = extend(step, xj, yj, aj, at_j == edge)
+            gl.store(word(A, (stop + edge + 1) * N + tj), vj, last & (at_j <= edge))
+            d, e = gl.where(at_j == edge, row_j, d), gl.where(at_j == edge, beta, e)
 
         Vi.store(vi)
         Vj.store(vj)
@@ -268,6 +307,8 @@ def _eliminate(
         Wj.store(wj)
         gl.store(A + i * N + j, reflected(m, Vi, Wi, Vj, Wj), ~last)
         gl.store(A + (stop * N + tj), row_j, last & (tj < stop))
+        gl.store(D + (b * N + tj), d, (at_j >= 0) & (tj < top))
+        gl.store(E + (b * N + tj), e, (at_j >= 0) & (tj < top))
         gl.store(Status + b + 0 * t, FAILED, gathered(patience, t) == 0)
         tl.debug_barrier()  # Or the compiler puts one into every step, to guard the loads above.
 
@@ -284,21 +325,20 @@ def capacity(slots: int) -> int:
 
 
 def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occupancy: int) -> None:
-    """Eliminates rows `top` to `stop` + 1, with `occupancy` tiles on each processor."""
+    """Eliminates rows `top` to `stop` + 1, with up to `occupancy` tiles on each processor."""
     launches, words = [], 0
     while top > stop:
         blocks = triton.cdiv(top, TILE.value)
         tiles, bound = blocks * (blocks + 1) // 2, min(bound for bound in BOUNDS if bound >= blocks)
-        teams = min(batch.size, occupancy * schedule.hardware.processors // tiles)
-        launches.append((top, tiles, teams, bound, words))
+        teams, sharing = _teams(batch.size, tiles, schedule.hardware.processors, occupancy)
+        launches.append((top, tiles, teams, sharing, bound, words))
         words += BOXES.value * teams * _box_words(bound)
         top = (blocks - 1) * TILE.value
     if not launches:
         return
     mail = schedule.reserve(schedule.word, words)
     schedule.launch(_clear, triton.cdiv(words, 4096), mail, words, BLOCK=4096)
-    warps = schedule.dtype.itemsize
-    for top, tiles, teams, bound, offset in launches:
+    for top, tiles, teams, sharing, bound, offset in launches:
         schedule.launch(
             _eliminate,
             teams * tiles,
@@ -306,6 +346,15 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
             *(batch.size, top, batch.padded),
             team=tiles,
             BOUND=bound,
-            num_warps=warps,
-            maxnreg=min(255, 65536 // (32 * warps * occupancy) // 8 * 8),
+            num_warps=schedule.dtype.itemsize,
+            maxnreg=168 if sharing == 3 else 255,
         )
+
+
+def _teams(matrices: int, tiles: int, processors: int, occupancy: int) -> tuple[int, int]:
+    """The teams at work at once, and the tiles that then share a processor, which finish the batch soonest."""
+    choices = []
+    for sharing in range(1, occupancy + 1):
+        if teams := sharing * processors // tiles:
+            choices.append((triton.cdiv(matrices, teams) * STEP_TIMES[sharing], min(teams, matrices), sharing))
+    return min(choices)[1:]

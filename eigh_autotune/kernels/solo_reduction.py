@@ -24,7 +24,7 @@ from eigh_autotune.kernels.tiles import (
     only,
     reflected,
     shared,
-    shared_across,
+    shared_shares,
 )
 
 
@@ -35,6 +35,15 @@ def _totals(terms: gl.tuple, Sums: gl.tuple) -> gl.tuple:
     for index in gl.static_range(len(terms)):
         Sums[index].store(gl.sum(terms[index].reshape([PARTS, 32]), 1))
     return [gl.sum(Sum.load(line_layout(gl.num_warps(), PARTS)), 0) for Sum in Sums]
+
+
+@gluon.jit
+def _store_row(Line: gl.tensor, row: gl.tensor, terms: gl.tensor, ROWS: gl.constexpr) -> None:
+    """`terms` is the tile with all its other rows zeroed."""
+    shares = down_shares(terms)
+    owner = gl.arange(0, 16, gl.SliceLayout(1, shares.type.layout))[:, None] == (row >> 2 & 15)
+    j = gl.arange(0, shares.shape[1], gl.SliceLayout(0, shares.type.layout))[None, :]
+    gl.store(gl.broadcast(Line + j, owner)[0], shares, owner & (j < ROWS))
 
 
 @gluon.jit(do_not_specialize=["top"])
@@ -53,39 +62,41 @@ def _eliminate_alone(
     b = gl.program_id(0).to(gl.int64)
     A, D, E = Work + b * N * N, D + b * N, E + b * N
     X, V, W = shared(real, [SIZE]), shared(real, [SIZE]), shared(real, [SIZE])
-    Across, Down, Above = shared_across(real, SIZE), shared(real, [16, SIZE]), shared(real, [16, SIZE])
-    Sums = [shared(real, [SIZE // 32]) for _ in (0, 1, 2, 3, 4)]
+    Across, Down = shared_shares(real, SIZE)
+    Sums = [shared(real, [SIZE // 32]) for _ in (0, 1, 2)]
     t = gl.arange(0, SIZE, line_layout(gl.num_warps()))
     i, j = indices(SIZE)
-    held = (i >> 6 < ROWS // 64) & (j >> 6 <= i >> 6)
-    below = held & (j >> 6 < i >> 6)
+    held = (i < ROWS) & (j // 64 <= i // 64)
+    below = held & (j // 64 < i // 64)
 
     m = load_tile(A + i * N + j, held & (i < top), top)
     row = gl.load(A + top * N + t, t < top, 0.0)
     X.store(gl.where(t < top - 1, row, 0.0))
+    gl.store(E + t, row, t == top - 1)
     tl.debug_barrier()  # Or the compiler puts one into every step.
     for k in range(top, STOP, -1):
+        # Shared memory takes no masked stores, so the row a and alpha go through the cache, in their own places.
+        Above = A + gl.multiple_of((k - 1) * N, 16)
+        _store_row(Above, k - 1, only(m * (i == k - 1).to(real), held & (i >= STOP)), ROWS)
         Across.store(across_shares(only(m * by_column(X), below)))
         Down.store(down_shares(only(m * by_row(X), held)))
-        Above.store(down_shares(only(m * (i == k - 1).to(real), held & (i >> 6 >= STOP // 64))))
-        y, a = add_shares(Across) + add_shares(Down), add_shares(Above)
+        tl.debug_barrier()
+        a, corner, alpha = gl.load(Above + t, t < ROWS, 0.0), gl.load(Above + k - 1), gl.load(E + k - 1)
+        x, y = gl.where(t < k - 1, row, 0.0), add_shares(Across) + add_shares(Down)
 
-        at_alpha = t == k - 1
-        x = gl.where(t < k - 1, row, 0.0)
-        terms = (gl.where(at_alpha, row, 0.0), x * x, x * y, x * a, gl.where(at_alpha, a, 0.0))
-        alpha, xx, xax, ax, corner = _totals(terms, Sums)
+        xx, xax, ax = _totals((x * x, x * y, x * a), Sums)
         beta, step = reflector(alpha, xx, xax, ax, corner)
-        v, w, row = extend(step, x, y, a, at_alpha)
+        v, w, row = extend(step, x, y, a, t == k - 1)
         X.store(gl.where(t < k - 2, row, 0.0))
         V.store(v)
         W.store(w)
-        gl.store(A + (k * N + t), v, t < k)
-        gl.store(D + t, row, at_alpha)
-        gl.store(E + t, beta, at_alpha)
+        gl.store(Above + N + t, v, t < k)
+        gl.store(D + t, row, t == k - 1)
+        gl.store(E + t, gl.where(t == k - 1, beta, row), (t == k - 1) | (t == k - 2))
         m = reflected(m, V, W, V, W)
 
     if STOP > 0:
-        gl.store(A + i * N + j, m, held & (i >> 6 < STOP // 64))
+        gl.store(A + i * N + j, m, held & (i < STOP))
         gl.store(A + (STOP * N + t), row, t < STOP)
 
 

@@ -12,8 +12,15 @@ from eigh_autotune.kernels.numbers import word_type
 
 
 @gluon.constexpr_function
-def tile_layout(warps: int, rows: int = 4) -> gl.BlockedLayout:
-    return gl.BlockedLayout([rows, 4], [4, 8], [4, warps // 4], [1, 0])
+def tile_layout(warps: int, size: int) -> gl.DistributedLinearLayout:
+    """A 16-byte load from shared memory costs half if lanes 1 or 2 apart read the same address: so rows and columns
+    each get one of the two lowest bits of the lane."""
+    wide = warps == 8
+    registers = [[0, 1], [0, 2], [1, 0], [2, 0]]
+    registers += [[0, step] for step in (32, 64, 128) if 8 * warps <= step < size]
+    registers += [[step, 0] for step in (64, 128) if step < size]
+    lanes = [[4, 0], [0, 4], [0, 8], [0, 16], [8, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 32]] * wide + [[16, 0], [32, 0]], [], [size, size])
 
 
 @gluon.constexpr_function
@@ -29,26 +36,28 @@ def shared(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_descrip
 
 
 @gluon.jit
-def shared_across(dtype: gl.constexpr, SIZE: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Room for `across_shares`. Neighbouring threads write to different rows, so rows are padded onto other banks."""
-    shape: gl.constexpr = [2 * gl.num_warps(), SIZE]
-    return gl.allocate_shared_memory(dtype, shape, gl.PaddedSharedLayout.with_identity_for([[SIZE, 4]], shape, [1, 0]))
+def shared_shares(dtype: gl.constexpr, SIZE: gl.constexpr) -> tuple[gl.shared_memory_descriptor, ...]:
+    """Room for `across_shares` and `down_shares`, swizzled so that neighbouring lanes write to different banks."""
+    across = gl.allocate_shared_memory(dtype, [2 * gl.num_warps(), SIZE], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+    return across, gl.allocate_shared_memory(dtype, [16, SIZE], gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
 
 
 @gluon.jit
 def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    layout: gl.constexpr = tile_layout(gl.num_warps())
-    return gl.arange(0, SIZE, gl.SliceLayout(1, layout))[:, None], gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
+    layout: gl.constexpr = tile_layout(gl.num_warps(), SIZE)
+    return gl.arange(0, SIZE, gl.SliceLayout(1, layout))[:, None], gl.arange(0, SIZE, gl.SliceLayout(0, layout))[
+        None, :
+    ]
 
 
 @gluon.jit
 def by_row(Line: gl.shared_memory_descriptor) -> gl.tensor:
-    return Line.load(gl.SliceLayout(1, tile_layout(gl.num_warps())))[:, None]
+    return Line.load(gl.SliceLayout(1, tile_layout(gl.num_warps(), Line.shape[0])))[:, None]
 
 
 @gluon.jit
 def by_column(Line: gl.shared_memory_descriptor) -> gl.tensor:
-    return Line.load(gl.SliceLayout(0, tile_layout(gl.num_warps())))[None, :]
+    return Line.load(gl.SliceLayout(0, tile_layout(gl.num_warps(), Line.shape[0])))[None, :]
 
 
 @gluon.jit

@@ -32,7 +32,7 @@ class Tridiagonal(KernelSolver):
     solo: int = 256
     fchunk: int = 64
     fstages: int = 2
-    occupancy: Literal[2, 3] = 2
+    occupancy: Literal[2, 3] = 3
 
     def supports(self, problem: Problem) -> bool:
         return problem.n <= LARGEST and super().supports(problem)
@@ -78,5 +78,7 @@ class Tridiagonal(KernelSolver):
             with schedule.stage("eigenvectors"):
                 eigenvectors.find_vectors(schedule, batch, tables, stride, self.entries // (2 if wide else 1))
             with schedule.stage("back-transformation"):
-                back_transform.apply_panels(schedule, batch, panels, 64 if wide else self.slab, self.chunk // (2 if wide else 1), self.stages)
+                back_transform.apply_panels(
+                    schedule, batch, panels, 64 if wide else self.slab, self.chunk // (2 if wide else 1), self.stages
+                )
         return schedule
