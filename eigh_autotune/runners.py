@@ -17,7 +17,7 @@ from eigh_autotune.solvers.base import KernelSolver, TensorSolver
 if TYPE_CHECKING:
     from eigh_autotune.kernels.program import Program
 
-HOST_INFO_BATCH = 4096  # Up to this batch, kernels write `info` straight to the host.
+HOST_INFO_BATCH = 32768  # Up to this batch, kernels write `info` straight to the host.
 WATCH_SECONDS = 1e-3  # Watching holds the GIL, so a longer wait is left to the stream.
 
 

@@ -21,6 +21,7 @@ RUNS = 3
 def launch_times(solver: KernelSolver, a: torch.Tensor) -> list[tuple[str, str, float]]:
     """Stage, kernel and median milliseconds of each launch. The batch must fit one slice."""
     problem = Problem(a.device, a.dtype, len(a), a.shape[-1])
+    solver = solver.model_copy(update={"overlap": False})  # So that launches run in order and alone.
     launches = solver.schedule(problem, Hardware.of(a.device)).launches
     run = Executor(solver, problem)
     run(a)
@@ -52,7 +53,12 @@ def main() -> None:
             stages[stage] += time
             if options.launches:
                 print(f"  {stage:20} {kernel:12} {time:8.3f}")
-        print(shape, *(f"{stage} {time:.3f}" for stage, time in stages.items()), f"all {sum(stages.values()):.3f} ms", sep=" | ")
+        print(
+            shape,
+            *(f"{stage} {time:.3f}" for stage, time in stages.items()),
+            f"all {sum(stages.values()):.3f} ms",
+            sep=" | ",
+        )
 
 
 if __name__ == "__main__":

@@ -153,17 +153,22 @@ def _restore(
             tl.store(Rows + tl.load(Order + b * N + i)[None, :], z, (j < n)[:, None] & (i < n)[None, :])
 
 
-def factor_panels(schedule: Schedule, batch: Batch, chunk: int, stages: int) -> Buffer:
+def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
     """Moves the reflectors out of `batch.work` and into panels."""
     count = triton.cdiv(batch.padded, PANEL.value)
     panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1), PANEL.value**2)
     panels = panels.view(part_type(schedule.dtype))
+    chunk, stages = 128 // schedule.dtype.itemsize, schedule.hardware.stages
     schedule.launch(_factor, (count, batch.size), batch.work, panels, batch.n, batch.padded, CHUNK=chunk, STAGES=stages)
     return panels
 
 
-def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int, stages: int) -> None:
-    """Writes the caller's vectors."""
+def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int) -> None:
+    """Writes the caller's vectors. `slab` and `chunk` are halved in fp64, and shrink to fit shared memory."""
+    if schedule.hardware.shared_memory < 200 * 1024:
+        chunk = 32
+    warps, stages = slab // 16, schedule.hardware.stages
+    slab, chunk = (size * 4 // schedule.dtype.itemsize for size in (slab, chunk))
     work = batch.work.view(part_type(schedule.dtype))
     output = (batch.count, batch.status, schedule.vectors, batch.n, batch.padded)
     schedule.launch(
@@ -173,7 +178,7 @@ def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, ch
         SLAB=slab,
         CHUNK=chunk,
         STAGES=stages,
-        num_warps=slab * schedule.dtype.itemsize // 64,
+        num_warps=warps,
         num_stages=stages,
     )
     schedule.launch(_restore, (batch.padded // HALF.value, batch.size), work, batch.order, batch.place, *output)

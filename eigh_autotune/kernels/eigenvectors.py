@@ -94,7 +94,7 @@ def _merge(
 def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, entries: int) -> None:
     """Leaves the eigenvectors in `batch.work`, split. Wide tiles of `entries` share the cost of making U."""
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
-    part = part_type(schedule.dtype)
+    part, entries = part_type(schedule.dtype), entries * 4 // schedule.dtype.itemsize
     # The levels take turns with two arrays, so that the last one writes to `work`.
     arrays = (batch.work.view(part), schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
@@ -110,5 +110,5 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
             VECTORS=LEAF.value,
             ENTRIES=tile,
             POLES=128 // schedule.dtype.itemsize,
-            num_stages=3 if schedule.hardware.shared_memory > 128 * 1024 else 2,
+            num_stages=schedule.hardware.stages,
         )

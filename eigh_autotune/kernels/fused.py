@@ -17,6 +17,7 @@ from eigh_autotune.kernels.split import SCALE
 from eigh_autotune.kernels.tables import FIELDS, VALUE, levels, reals
 
 LINES = tl.constexpr(5)  # Scratch ahead of the tables: order, kept, diagonal, subdiagonal and coupling.
+REGISTERS = {64: 96, 128: 168}  # By bytes in a row: the smallest matrices gain more from occupancy than they spill.
 
 
 @triton.jit
@@ -117,12 +118,12 @@ def _solve(
         tl.debug_barrier()
 
 
-def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int, registers: int) -> None:
+def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int) -> None:
     padded = max(16, triton.next_power_of_2(n))  # Tensor cores take nothing smaller.
     top = levels(padded)
     words = (LINES.value + (top + 1) * FIELDS.value) * padded
     # Padding makes the scratch of a tiny matrix many times its size, so programs take several matrices in turn.
-    programs = min(size, max(size * n * n // words, n * schedule.hardware.processors, 1))
+    programs = min(size, max(size * n**3 // 16**3, n * schedule.hardware.processors, 1))
     schedule.launch(
         _solve,
         programs,
@@ -132,5 +133,5 @@ def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int
         LEVELS=top,
         VECTORS=vectors,
         num_warps=warps,
-        maxnreg=registers,
+        maxnreg=REGISTERS.get(padded * schedule.dtype.itemsize * warps, 255),
     )

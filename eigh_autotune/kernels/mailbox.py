@@ -5,7 +5,7 @@ the tag flips with each round of them. Each program hears from all the others in
 turn's box and the next without overwriting one that is still being read. Boxes start as zeros, and the first tag is 1.
 
 Gluon's loops are meant to be the same for all threads, but a shared verdict on each poll would put a reduction and
-two barriers into the one path that sets the speed. So threads poll by themselves, on scalars derived from
+two barriers into the one path that sets the speed. So warps poll by themselves, on scalars derived from
 `thread_index`, and `gathered` turns what they got into a tensor again.
 """
 
@@ -81,3 +81,10 @@ def poll(address: gl.tensor, tag: gl.tensor, mask: gl.tensor, late: gl.tensor) -
     arguments = (address, tag, gl.to_tensor(mask).to(gl.int32))
     bits = gl.inline_asm_elementwise(load, _typed("=%R,l,%R,r", tag.dtype), arguments, tag.dtype, False, 1) ^ tag
     return bits.to(real_type(tag.dtype), bitcast=True), late | bits
+
+
+@gluon.jit
+def is_warp_waiting(late: gl.tensor) -> gl.tensor:
+    """Whether any thread of this warp lacks a word."""
+    vote: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
+    return gl.inline_asm_elementwise(vote, "=r,r", [(late & 1).to(gl.int32)], gl.int32, False, 1) != 0

@@ -7,18 +7,19 @@ no device memory between calls, so threads and streams can share it and a CUDA g
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import itemgetter
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch._C import _cuda_getDevice
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from eigh_autotune.kernels.compiler import Variant
-from eigh_autotune.kernels.schedule import Buffer, Launch, Parameter, Schedule
+from eigh_autotune.kernels.schedule import Buffer, Lane, Launch, Parameter, Schedule
 
 PARAMETERS = 5
 
@@ -43,15 +44,14 @@ class Program:
         self._integers = [None, *(argument for argument in arguments if isinstance(argument, int))]
         places = {argument: place for place, argument in enumerate([*buffers, *self._integers], PARAMETERS)}
 
-        self._steps: list[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
+        self._steps: list[tuple[Lane, Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
         for launch, variant in zip(schedule.launches, variants, strict=True):
             kernel = kernels[variant]
             chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
             constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
             binary = (kernel.function, kernel.packed_metadata, None, None, None)  # No hooks.
-            self._steps.append(
-                (partial(kernel.run, *_grid(launch, kernel, device)), binary, itemgetter(*chosen, *constants))
-            )
+            run = partial(kernel.run, *_grid(launch, kernel, device))
+            self._steps.append((launch.lane, run, binary, itemgetter(*chosen, *constants)))
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Device memory in half the host time of `torch.empty`, the way Inductor's generated code gets it."""
@@ -79,9 +79,27 @@ class Program:
             base = workspace.data_ptr()
             table += [base + offset for offset in self._offsets]
         table += self._integers
-        stream = self._current_stream(index)
-        for run, binary, arguments in self._steps:
-            run(stream, *binary, *arguments(table))
+        stream, side = self._current_stream(index), None
+        try:
+            for lane, run, binary, arguments in self._steps:
+                if lane is Lane.SIDE:
+                    side = _side_stream(index, get_ident())
+                    side.wait_stream(torch.cuda.current_stream(index))
+                    run(side.cuda_stream, *binary, *arguments(table))
+                    continue
+                if side is not None and lane is Lane.JOINED:
+                    torch.cuda.current_stream(index).wait_stream(side)
+                    side = None
+                run(stream, *binary, *arguments(table))
+        finally:
+            if side is not None:  # The workspace is about to be freed for the main stream.
+                torch.cuda.current_stream(index).wait_stream(side)
+
+
+@lru_cache(maxsize=64)
+def _side_stream(index: int, thread: int) -> torch.cuda.Stream:
+    """One for each thread, since a capture takes it over. From the pool of high priority, which callers seldom use."""
+    return torch.cuda.Stream(index, priority=-1)
 
 
 @cache
@@ -105,7 +123,7 @@ def _grid(launch: Launch, kernel: CompiledKernel, device: torch.device) -> tuple
 
 def _resident(kernel: CompiledKernel, device: torch.device) -> int:
     """How many programs of the compiled kernel the device holds at once."""
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     threads = 32 * kernel.metadata.num_warps
     registers = -(-kernel.n_regs // 8) * 8  # Handed out in eights.
     shared = kernel.metadata.shared + 1024  # The driver keeps 1 KiB per program.

@@ -23,6 +23,7 @@ from eigh_autotune.kernels.mailbox import (
     FIRST_TURN,
     PATIENCE,
     gathered,
+    is_warp_waiting,
     open_box,
     poll,
     send,
@@ -84,7 +85,7 @@ def _form_terms(across: gl.tensor, xi: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _stacked(form: gl.tensor, xx: gl.tensor, vx: gl.tensor, wx: gl.tensor) -> gl.tensor:
-    """Four rows with one term from each thread. Threads past TILE hold copies of the last three, which must not count."""
+    """Four rows with a term from each thread. Threads past TILE hold copies of the last three, which do not count."""
     WARPS: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([4, 1], [1, 32], [1, WARPS], [1, 0])
     row, thread = (
@@ -184,7 +185,7 @@ def _receive(
             part, late = poll(Scalars + line * TILE, tag, line < lines, late)
             scalar += part
         polls += 1
-        waiting = ((late & 1) != 0) & (polls < patience)
+        waiting = is_warp_waiting(late) & (polls < patience)
     return (yi, ai, yj, aj, scalar), gl.where(polls < patience, patience, 0)
 
 
@@ -235,7 +236,7 @@ def _eliminate(
     turn, patience = FIRST_TURN + 0 * top, PATIENCE + 0 * top
 
     for b in range(team, batch, gl.num_programs(0) // tiles):
-        A = Work + b.to(gl.int64) * N * N
+        A = Work + N.to(gl.int64) * N * b
         i, j = indices(TILE)
         i, j = bi * TILE + i, bj * TILE + j
         m = load_tile(A + i * N + j, (i < top) & (j < N), top)
@@ -245,6 +246,7 @@ def _eliminate(
         if last:
             box, tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
             _send_row(word(Mail, box + row_line), tag, top - 1 - stop, m)
+        tl.debug_barrier()  # Or the compiler puts one into every step, to guard the last matrix's final loads.
 
         d, e = vi, vi
         for done in range(top - stop):
@@ -310,7 +312,6 @@ def _eliminate(
         gl.store(D + (b * N + tj), d, (at_j >= 0) & (tj < top))
         gl.store(E + (b * N + tj), e, (at_j >= 0) & (tj < top))
         gl.store(Status + b + 0 * t, FAILED, gathered(patience, t) == 0)
-        tl.debug_barrier()  # Or the compiler puts one into every step, to guard the loads above.
 
 
 @triton.jit(do_not_specialize=["count"])

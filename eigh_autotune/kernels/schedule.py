@@ -7,6 +7,7 @@ timed stage by stage, and run by Triton's interpreter in the tests.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -22,9 +23,14 @@ class Hardware(NamedTuple):
     processors: int
     shared_memory: int  # Bytes that one program may ask for.
 
+    @property
+    def stages(self) -> int:
+        """Tiles that a loop of products keeps in flight."""
+        return 3 if self.shared_memory > 128 * 1024 else 2
+
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
@@ -50,6 +56,14 @@ class Parameter:
     dtype: torch.dtype | None
 
 
+class Lane(Enum):
+    """Launches of a lane run in order. Running all of them in the order listed is always right too."""
+
+    MAIN = auto()
+    SIDE = auto()  # Starts once the main launches listed before it are done.
+    JOINED = auto()  # The main lane, once the side lane is done.
+
+
 class Launch(NamedTuple):
     stage: str
     kernel: Any
@@ -57,6 +71,7 @@ class Launch(NamedTuple):
     arguments: tuple[Buffer | Parameter | int, ...]
     settings: dict[str, Any]  # The kernel's constants and Triton's options, by name.
     team: int  # If not 0, programs wait for each other in teams of this size, and `grid` is an upper bound.
+    lane: Lane
 
 
 class Schedule:
@@ -80,6 +95,7 @@ class Schedule:
         self.launches: list[Launch] = []
         self.workspace = 0
         self._stage = "solve"
+        self._lane = Lane.MAIN
 
     def reserve(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """Uninitialised room in the workspace."""
@@ -88,11 +104,12 @@ class Schedule:
         return buffer
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Names the launches inside, for profiles."""
-        outer, self._stage = self._stage, name
+    def stage(self, name: str, lane: Lane = Lane.MAIN) -> Iterator[None]:
+        """Names the launches inside, for profiles, and gives them their lane."""
+        outer = self._stage, self._lane
+        self._stage, self._lane = name, lane
         yield
-        self._stage = outer
+        self._stage, self._lane = outer
 
     def launch(
         self,
@@ -104,4 +121,4 @@ class Schedule:
     ) -> None:
         """Run-time arguments go by position and come first in the kernel's signature; constants go by name."""
         shape = (grid, 1) if isinstance(grid, int) else grid
-        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, team))
+        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, team, self._lane))

@@ -104,11 +104,13 @@ def sort_poles(
     # Poles increase strictly when pole - i never decreases. The mean of the least such majorant and the greatest such
     # minorant spreads a cluster evenly about its centre.
     pole, weight = load_pair(Secular, tl.where(live, row, start))
-    group = tl.where(live, start, -1)
-    up = tl.associative_scan((group, pole - i), 0, _running_max)[1]
-    down = -tl.associative_scan((group, i - pole), 0, _running_max, reverse=True)[1]
-    tl.debug_barrier()
-    store_pair(Secular, row, down + ((up - down) >> 1) + i, weight, live)
+    tied = live & (i > 0) & (tl.load(Secular + 2 * row - 2, live & (i > 0), 0) >= pole)
+    if tl.max(tied.to(tl.int32)) > 0:
+        group = tl.where(live, start, -1)
+        up = tl.associative_scan((group, pole - i), 0, _running_max)[1]
+        down = -tl.associative_scan((group, i - pole), 0, _running_max, reverse=True)[1]
+        tl.debug_barrier()
+        store_pair(Secular, row, down + ((up - down) >> 1) + i, weight, live)
 
 
 @triton.jit
