@@ -12,12 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from eigh_autotune import gradients, sharded
+from eigh_autotune.libraries import torch_eigh, torch_eigvalsh
 from eigh_autotune.ops import Result, decompose, is_off
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 
-# Bound now, so that they stay torch's own under `patch()`.
-torch_eigh, torch_eigvalsh = torch.linalg.eigh, torch.linalg.eigvalsh
 Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out  # type: ignore[attr-defined]
 
 # Each dtype that has solvers, with that of its eigenvalues.

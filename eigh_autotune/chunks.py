@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune import api, dispatch, gradients, ops
-from eigh_autotune.execution import Executor
+from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.problem import Accuracy, Problem, Solution
 from eigh_autotune.solvers import Solver
 
@@ -144,7 +144,7 @@ def _solve_traceably(chunk: Chunk, request: Request) -> dict[int, Pair]:
 
 
 def _solve_overlapped(chunks: list[Chunk], request: Request) -> dict[int, Pair]:
-    if any(ops.is_capturing(chunk.problem.device) for chunk in chunks):
+    if any(is_capturing(chunk.problem.device) for chunk in chunks):
         raise ops.refuse_capture()
     # Every plan comes first, so that a search times its candidates on an idle device.
     executors = [dispatch.executor(chunk.problem, request.solver) for chunk in chunks]

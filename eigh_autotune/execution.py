@@ -110,6 +110,11 @@ class Executor:
         return self.finish(a, upper, solution)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device would be recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _solve_safely(a: Tensor, upper: bool, vectors: bool) -> Solution:
     """In double precision: on the GPU if that is worth it, then by LAPACK, then by LAPACK with the rows reversed."""
 

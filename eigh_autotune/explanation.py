@@ -59,6 +59,7 @@ def evidence(plan: Plan) -> list[tuple[str, str]]:
     """What the search measured, as headings and lines."""
     rejected = sorted(plan.rejected, key=lambda trial: trial.outcome == "dropped")  # The merely slow go last.
     return [
+        *[("edited", "the figures below were measured with another solver or other knobs")] * plan.is_edited,
         ("time", timing(plan)),
         ("accuracy", ", ".join(f"{name} {ratio:.2g}" for name, ratio in plan.errors if ratio)),
         ("search", f"{len(plan.trials)} trials in {plan.search_seconds:.1f} s" + ", cut short" * plan.cut_short),

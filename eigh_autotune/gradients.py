@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from eigh_autotune.execution import is_capturing
 from eigh_autotune.products import matmul
 
 
@@ -86,6 +87,4 @@ def _check_phase_invariance(projected: Tensor) -> None:
 
 def _readable(tensor: Tensor) -> bool:
     """False under tracing, `vmap` and graph capture."""
-    return not (
-        torch._C._dispatch_isTensorSubclassLike(tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    return not (torch._C._dispatch_isTensorSubclassLike(tensor) or is_capturing(tensor.device))

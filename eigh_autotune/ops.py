@@ -66,11 +66,6 @@ def is_off() -> bool:
     return not is_dynamo_compiling() and settings.current().mode == "off" and not is_compiling()
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work on this device would be recorded into a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def refuse_capture() -> RuntimeError:
     return RuntimeError(
         "eigh, eigvalsh and eigh_many wait for the device to check their results, which CUDA graph capture forbids. "
@@ -92,7 +87,7 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
 def _solve(
     a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
 ) -> Result:
-    capturing = a.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+    capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
     if capturing and wait:
         raise refuse_capture()
     shape = a.shape

@@ -178,7 +178,9 @@ class Plan(Choice):
     baseline: Baseline | None = None
     """Absent where measuring it would have broken the budget."""
     cut_short: bool
-    """The search ran out of time or memory before it had tried its likeliest candidates."""
+    """The search left likely candidates or their knobs untried. `tune` and `eigh-tune` go on with it."""
+    provisional: bool = False
+    """A likely solver was not even timed, so the next process goes on with the search by itself."""
     search_seconds: Figure
     created: AwareDatetime
     versions: dict[str, str]
@@ -205,6 +207,12 @@ class Plan(Choice):
         """Whether it was measured with other libraries than those installed."""
         installed = versions(self.key.device.type)
         return any(self.versions.get(name) != installed.get(name) for name in ("torch", "triton"))
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether its solver and knobs are none that the search put through the gate."""
+        passed = [(trial.solver, trial.knobs) for trial in self.trials if trial.errors]
+        return bool(self.trials) and (self.solver, self.knobs) not in passed
 
     @property
     def is_whole(self) -> bool:

@@ -46,6 +46,7 @@ class Missed(Record):
 
     key: Key
     batch: Count
+    too_short: float = 0.0  # A first-use budget that proved too short for one matrix.
 
 
 def folders(sources: tuple[Source, ...] = ON_DISK) -> list[tuple[Source, Path]]:
@@ -199,13 +200,26 @@ def lock(key: Key, timeout: float) -> Iterator[None]:
         yield
 
 
-def record_miss(problem: Problem) -> None:
+def record_miss(problem: Problem, too_short: float = 0.0) -> None:
     """Notes a problem for `eigh-tune --missed`, until a plan is written for its key."""
     key = Key.of(problem)
     path = beside(key, ".missed")
     with suppress(OSError):
-        if not path.exists():
-            _write_atomically(path, Missed(key=key, batch=problem.batch).model_dump_json())
+        if too_short or not path.exists():
+            _write_atomically(path, Missed(key=key, batch=problem.batch, too_short=too_short).model_dump_json())
+
+
+def is_too_short(key: Key, budget: float) -> bool:
+    """Whether some process has found that a first use with this budget cannot tune the key."""
+    miss = _read_miss(beside(key, ".missed"))
+    return miss is not None and budget <= miss.too_short
+
+
+def _read_miss(path: Path) -> Missed | None:
+    try:
+        return Missed.model_validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def missed(device: torch.device) -> list[Problem]:
@@ -214,11 +228,9 @@ def missed(device: torch.device) -> list[Problem]:
     On a CPU that includes those of programs that ran with another number of threads.
     """
     here, problems = Device.of(device), []
-    for path in sorted(settings.current().cache.glob("*/*.missed")):
-        with suppress(OSError, ValueError):
-            miss = Missed.model_validate_json(path.read_bytes())
-            if miss.key.device == here or (here.type == "cpu" and miss.key.device.name == here.name):
-                problems.append(miss.key.problem(device, miss.batch))
+    for miss in filter(None, map(_read_miss, sorted(settings.current().cache.glob("*/*.missed")))):
+        if miss.key.device == here or (here.type == "cpu" and miss.key.device.name == here.name):
+            problems.append(miss.key.problem(device, miss.batch))
     return list(dict.fromkeys(problems))
 
 
@@ -228,7 +240,7 @@ def _check_mark(plan: Plan) -> Path:
 
 
 def was_checked(plan: Plan) -> bool:
-    """Whether a stale plan has passed its accuracy check with the installed libraries."""
+    """Whether a stale or edited plan has passed its accuracy check with the installed libraries."""
     return os.path.exists(_check_mark(plan))
 
 

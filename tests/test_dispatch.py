@@ -13,11 +13,11 @@ import pytest
 import torch
 from stand_ins import CPU, Tiled, assert_solves, make_plan, shape, use_solvers
 
-from eigh_autotune import dispatch, eigh, settings, store
+from eigh_autotune import dispatch, eigh, process, searching, settings, store
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.plan import Key
 from eigh_autotune.solvers.torch_eigh import Torch
-from eigh_autotune.tuning import SearchError
+from eigh_autotune.tuning import SearchError, TooSlowError
 from eigh_autotune.tuning import search as search_module
 from eigh_autotune.tuning.bench import Bench
 
@@ -42,7 +42,7 @@ def searches(monkeypatch):
 
     use_solvers(monkeypatch, Tiled)
     monkeypatch.setattr(search_module, "search", search)
-    monkeypatch.setattr(dispatch, "time", SimpleNamespace(monotonic=lambda: sum(call.budget for call in calls)))
+    monkeypatch.setattr(searching, "time", SimpleNamespace(monotonic=lambda: sum(call.budget for call in calls)))
     return calls
 
 
@@ -72,6 +72,7 @@ def test_one_search_serves_a_bucket_and_a_warm_hit_touches_nothing(searches, mon
     assert len(searches) == 1
     monkeypatch.setattr(dispatch, "store", None)
     monkeypatch.setattr(dispatch, "Key", None)
+    monkeypatch.setattr(dispatch, "look_up", None)
     assert dispatch.executor(shape(5)) is first
 
 
@@ -176,15 +177,36 @@ def test_tune_keeps_a_finished_plan_unless_forced_and_replaces_warm_executors(se
         dispatch.tune(shape(), -1)
 
 
-def test_only_the_users_own_cut_short_plan_is_resumed(searches, shipped):
-    store.write(make_plan(shape(n=30), cut_short=True), shipped)
-    store.write(plan := make_plan(shape(), cut_short=True))
+def test_only_the_users_own_provisional_plan_is_resumed(searches, shipped):
+    store.write(make_plan(shape(n=30), cut_short=True, provisional=True), shipped)
+    store.write(plan := make_plan(shape(), cut_short=True, provisional=True))
     with settings.configure(mode="replay"):
         dispatch.executor(shape())
     dispatch.executor(shape(n=30))
     assert searches == []
     dispatch.executor(shape())
     assert [call.previous for call in searches] == [plan]
+
+
+def test_unmoved_knobs_wait_for_tune_and_pause_no_later_process(searches):
+    store.write(plan := make_plan(shape(), cut_short=True))
+    assert dispatch.executor(shape()).solver == Torch()
+    assert searches == []
+    dispatch.tune(shape())
+    assert [call.previous for call in searches] == [plan]
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_an_edited_plan_goes_through_the_gate_and_disowns_its_figures(searches, monkeypatch, passes):
+    measured = make_plan(shape())
+    trial = measured.model_dump(include={"solver", "revision", "knobs", "milliseconds", "errors"}) | {
+        "outcome": "timed"
+    }
+    assert not make_plan(shape(), trials=[trial]).is_edited
+    store.write(make_plan(shape(), Tiled(), trials=[trial]))
+    assert "measured with another solver" in str(dispatch.explain(shape()))
+    monkeypatch.setattr(Bench, "errors", lambda *call: Errors(0.1 if passes else 1e3, 0, 0, 0))
+    assert dispatch.executor(shape()).solver == (Tiled() if passes else TUNED)
 
 
 def test_a_stale_plan_is_checked_once_and_kept(searches, monkeypatch):
@@ -250,9 +272,25 @@ def test_own_kernels_are_preferred_on_a_gpu(n, name):
     assert dispatch.explain(shape(n=n, device=torch.device("cuda:0")), fixed=True).solver.name == name
 
 
-def test_a_failed_search_borrows_and_records_the_miss(monkeypatch):
+def test_a_matrix_too_slow_for_first_use_is_not_tried_again_with_that_budget(monkeypatch):
+    def search(problem, budget, **options):
+        budgets.append(budget)
+        raise TooSlowError
+
+    budgets = []
+    monkeypatch.setattr(search_module, "search", search)
+    for budget in (5, 5, 2, 50, 50):
+        dispatch.reset()
+        settings.configure(budget=budget)
+        assert_solves(dispatch.executor(shape()), shape())
+    assert (budgets, store.missed(CPU)) == ([5, 50], [shape()])
+    assert "too long" in str(dispatch.explain(shape()))
+
+
+@pytest.mark.parametrize("kind", [SearchError, KeyError])
+def test_a_failed_search_borrows_and_records_the_miss(monkeypatch, kind):
     def search(*arguments, **options):
-        raise SearchError("nothing passed")
+        raise kind("nothing passed")
 
     monkeypatch.setattr(search_module, "search", search)
     assert_solves(dispatch.executor(shape()), shape())
@@ -292,7 +330,7 @@ def test_eight_threads_make_one_search(caplog):
 
 
 def test_no_one_waits_without_limit(searches, monkeypatch):
-    monkeypatch.setattr(dispatch, "GRACE", 0.0)
+    monkeypatch.setattr(searching, "GRACE", 0.0)
     with store.lock(Key.of(shape()), 0):
         assert_solves(dispatch.executor(shape()), shape())
     assert (searches, store.missed(CPU)) == ([], [shape()])
@@ -306,7 +344,7 @@ def test_500_shapes_stay_within_the_limits_of_a_process(searches, monkeypatch, c
         dispatch.executor(problem)
     assert [call.budget for call in searches] == [25, 25, 25, 25, 20]
     assert len(store.missed(CPU)) == 495
-    assert len(dispatch._process.executors) == 100
+    assert len(process.state.executors) == 100
     assert caplog.text.count("spent its time") == 1
     assert_solves(dispatch.executor(problems[200]), problems[200])
 

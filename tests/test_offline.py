@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from eigh_autotune import settings, store
+from eigh_autotune import SDC, BlockJacobi, settings, store
 from eigh_autotune.plan import Key
 from eigh_autotune.problem import Problem
 from eigh_autotune.tuning import offline
@@ -33,7 +33,7 @@ class Local(Bench):
     def time(self, problem, solver, limit, bare=False):
         if solver.name == self.interrupt_at:
             raise KeyboardInterrupt
-        self.timed.append(solver.name)
+        self.timed.append(solver)
         return super().time(problem, solver, limit, bare)
 
 
@@ -83,7 +83,7 @@ def test_time_lost_to_a_hang_is_given_back(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + bench.seconds_lost)
     (outcome,) = tune(tmp_path, bench)
     assert bench.seconds_lost == 300
-    assert "block_jacobi" in bench.timed
+    assert BlockJacobi.default(PROBLEM) in bench.timed
     assert not outcome.plan.cut_short
 
 
@@ -97,7 +97,7 @@ def test_a_rerun_resumes_from_the_journal(tmp_path, torn):
 
     bench = Local()
     (outcome,) = tune(tmp_path, bench)
-    assert "sdc" not in bench.timed
+    assert SDC.default(PROBLEM) not in bench.timed
     assert {"sdc", "block_jacobi"} <= {trial.solver for trial in outcome.plan.trials}
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".json"]
 

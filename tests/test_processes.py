@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from stand_ins import assert_solves, make_plan, shape
 
-from eigh_autotune import dispatch, settings, store
+from eigh_autotune import dispatch, searching, settings, store
 from eigh_autotune.solvers.torch_eigh import Torch
 
 PROGRAM = """
@@ -26,8 +26,8 @@ print(json.dumps({"optuna": "optuna" in sys.modules, "values": values.tolist()})
 
 def test_a_first_process_tunes_and_a_second_replays_without_optuna(device):
     def run():
-        # The search ends well within this budget, so the second process has nothing to resume.
-        environment = os.environ | {"EIGH_AUTOTUNE_BUDGET": "60", "PYTHONPATH": os.pathsep.join(sys.path)}
+        budget = "" if device.type == "cpu" else "60"  # The default, unless other tests may be sharing the card.
+        environment = os.environ | {"EIGH_AUTOTUNE_BUDGET": budget, "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(
             [sys.executable, "-c", program, str(device)], env=environment, capture_output=True, text=True
         )
@@ -56,8 +56,8 @@ def processes():
 def miss_together(cache, barrier, results):
     dispatch.reset()
     settings.configure(cache=cache, budget=0.3)
-    search, searched = dispatch._search, []
-    dispatch._search = lambda *call, **options: searched.append(search(*call, **options))
+    search, searched = searching.run, []
+    searching.run = lambda *call, **options: searched.append(search(*call, **options))
     barrier.wait(60)
     executor = dispatch.executor(shape())
     assert_solves(executor, shape())

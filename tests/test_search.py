@@ -10,6 +10,7 @@ import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from stand_ins import Iterative, ModelBench, StandIn, Tiled, assert_solves, shape, use_solvers
 
+from eigh_autotune import patch, store
 from eigh_autotune.execution import Executor
 from eigh_autotune.plan import Plan
 from eigh_autotune.problem import Info, Solution
@@ -111,7 +112,7 @@ def test_a_candidate_that_raises_costs_one_trial(run):
 
 def test_a_failed_favourite_is_tried_again_later(run):
     plan = run(ModelBench(lambda solver: 1 / (solver.name != "torch") / 100), Tiled)
-    assert (plan.solver, plan.cut_short) == ("tiled", True)
+    assert (plan.solver, plan.cut_short, plan.provisional) == ("tiled", True, True)
     plan = run(ModelBench(lambda solver: 0.001 if solver.name == "torch" else 0.01), Tiled, previous=plan)
     assert (plan.solver, plan.cut_short) == ("torch", False)
 
@@ -121,7 +122,48 @@ def test_only_tuning_ahead_of_time_tries_a_library_past_the_budget(run, monkeypa
     monkeypatch.setattr(search_module, "defaults", lambda problem: [Tiled(), Torch()])
     bench = ModelBench(lambda solver: 0.001 if solver.name == "torch" else 0.01, cost=5)
     plan = run(bench, Tiled, budget=1, insist=insist)
-    assert (plan.solver, plan.cut_short) == (winner, not insist)
+    assert (plan.solver, plan.cut_short, plan.provisional) == (winner, not insist, not insist)
+
+
+def test_a_cold_compiler_that_leaves_knobs_unmoved_gives_no_provisional_plan(run, monkeypatch):
+    def seconds(solver):
+        bench.now += 0.5 if solver.name == "torch" else 8 if solver == Tiled() else 4
+        return ridge(solver)
+
+    monkeypatch.setattr(search_module, "defaults", lambda problem: [Tiled(), Torch()])
+    bench = ModelBench(seconds, rematch=lambda solver: [ridge(solver)] * 5)
+    seeds = [Tiled(tile=32, warps=warps) for warps in (1, 2, 4)]
+    plan = run(bench, Tiled, budget=20, seeds=seeds, insist=False)
+    assert bench.timed[:2] == [Tiled(), Torch()]
+    assert (plan.solver, plan.cut_short, plan.provisional) == ("tiled", True, False)
+
+
+def test_each_resumed_search_gets_further_however_short_its_budget(run):
+    plan, provisional = None, []
+    for _ in range(3):
+        plan = run(ModelBench(lambda solver: 0.01, cost=5), Tiled, Iterative, budget=1, previous=plan, insist=False)
+        provisional.append(plan.provisional)
+    assert provisional == [True, True, False]
+
+
+def test_a_fault_in_the_gate_or_in_a_solvers_space_does_not_lose_the_search(run, monkeypatch, caplog):
+    def accurate(solver):
+        return 1 / (solver.name != "iterative")
+
+    monkeypatch.setattr(Tiled, "suggest", classmethod(lambda *call: {}["knob"]))
+    seconds = {"torch": 0.01, "tiled": 0.005, "iterative": 0.001}
+    plan = run(ModelBench(lambda solver: seconds[solver.name], accurate), Tiled, Iterative)
+    assert plan.build() == Tiled()
+    assert [(trial.solver, trial.outcome) for trial in plan.rejected] == [("iterative", "failed")]
+    assert "cannot search the knobs of tiled: KeyError" in caplog.text
+
+
+@pytest.mark.parametrize("vectors", [True, False])
+def test_the_baseline_is_torchs_own_call_even_under_patch(monkeypatch, vectors):
+    monkeypatch.setattr(Torch, "solve", None)
+    with patch():
+        assert Bench().time(shape(vectors=vectors), Torch(), math.inf, bare=True).covers(shape())
+    assert store.listing(("cache",)) == []
 
 
 def test_no_plan_comes_of_a_search_that_nothing_passes(run):

@@ -1,19 +1,13 @@
-"""What we are compared with: the fastest library routine for a batch, called bare."""
+"""The race that finds the fastest library routine for a batch."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from eigh_autotune.benchmark import clock
+from eigh_autotune.libraries import Routine
 from eigh_autotune.plan import Record
-from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import BY_NAME, TensorSolver
-from eigh_autotune.solvers.torch_eigh import LARGEST_CHUNK
-
-Routine = Callable[[Tensor], object]
 
 STEADY = 0.1  # Seconds. One sample of a warm routine settles a comparison this long; a shorter one is repeated.
 WARMING_N = 1024  # The libraries use the same method for any larger matrix.
@@ -26,25 +20,6 @@ class Entrant(Record):
     routine: str
     milliseconds: float | None = None
     note: str | None = None
-
-
-def routines(problem: Problem) -> dict[str, Routine]:
-    """The library routines that support a problem, the likely winner first, since its time cuts the others short."""
-    found: dict[str, Routine] = {}
-    for name in ("cusolver_syev", "cusolver_syevj"):
-        solver = BY_NAME[name].default(problem)
-        if isinstance(solver, TensorSolver) and solver.supports(problem):
-            found[name] = partial(_bare, solver, problem)
-    return found | {"torch": partial(_torch, torch.linalg.eigh if problem.vectors else torch.linalg.eigvalsh)}
-
-
-def _bare(solver: TensorSolver, problem: Problem, a: Tensor) -> object:
-    return solver.solve(a, problem._replace(batch=a.shape[0], n=a.shape[1]))
-
-
-def _torch(solve: Routine, a: Tensor) -> object:
-    """On a GPU, torch fails or runs out of memory on a batch much longer than a chunk."""
-    return [solve(chunk) for chunk in a.split(LARGEST_CHUNK)] if a.is_cuda and len(a) > LARGEST_CHUNK else solve(a)
 
 
 def race(entrants: dict[str, Routine], inputs: Sequence[Tensor]) -> list[Entrant]:

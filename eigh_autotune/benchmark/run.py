@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import eigh_autotune
-from eigh_autotune import accuracy, dispatch, families, settings
+from eigh_autotune import accuracy, dispatch, families, libraries, settings
 from eigh_autotune.benchmark import baseline, clock
 from eigh_autotune.benchmark.baseline import Entrant
 from eigh_autotune.benchmark.suites import Case
@@ -150,7 +150,7 @@ class _Workload:
     def reference(self) -> dict[str, Any]:
         """The baseline's fields of a row. For a list it is the sum over the sizes, each by its own best routine."""
         races = [
-            baseline.race(baseline.routines(problem), [batch] if self.is_list else self.inputs)
+            baseline.race(libraries.routines(problem), [batch] if self.is_list else self.inputs)
             for problem, batch in zip(self.groups, self.batches, strict=True)
         ]
         times, names = zip(*map(baseline.winner, races), strict=True)

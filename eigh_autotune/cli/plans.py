@@ -86,7 +86,8 @@ def list_plans(
 
 def _listed(stored: Stored, with_source: bool, is_attached: bool) -> Cells:
     plan = stored.plan
-    notes = ["cut short"] * plan.cut_short + ["other libraries"] * (is_attached and plan.is_stale)
+    notes = ["cut short"] * plan.cut_short + ["edited"] * plan.is_edited
+    notes += ["other libraries"] * (is_attached and plan.is_stale)
     return _named(plan) | output.measurements(plan) | {"source": stored.source * with_source, "note": ", ".join(notes)}
 
 

@@ -19,9 +19,6 @@ PREFERENCE = (
 # Usually far behind, so a search turns to them after it has moved the others' knobs.
 LONG_SHOTS = ("sdc", "block_jacobi")
 
-# The vendors' routines. The fastest of them, called bare, is a plan's baseline.
-LIBRARIES = ("cusolver_syev", "cusolver_syevj", "torch")
-
 
 def defaults(problem: Problem) -> Iterator[Solver]:
     """Every solver whose default knobs support the problem, the most promising first. Asking one may load a library."""

@@ -3,3 +3,7 @@
 
 class SearchError(RuntimeError):
     """A search ended with no candidate that it could recommend."""
+
+
+class TooSlowError(SearchError):
+    """One matrix takes so long that the budget of a first use allows no search."""

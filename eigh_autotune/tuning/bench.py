@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from eigh_autotune import accuracy
+from eigh_autotune import accuracy, libraries
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.execution import Executor
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import KernelSolver, Solver, TensorSolver
-from eigh_autotune.solvers.preference import LIBRARIES
+from eigh_autotune.solvers import KernelSolver, Solver
 from eigh_autotune.tuning import probes
 
 GROWTH = 4  # Each part of a problem has this many times the entries of the one before.
@@ -99,7 +98,7 @@ class Bench:
     def time(self, problem: Problem, solver: Solver, limit: float, bare: bool = False) -> Timing:
         """The median time on dense input, fallbacks included, unless a part shows that it must exceed `limit`.
 
-        `bare` calls a library without the executor's conditioning and checks.
+        `bare` times the solver's library routine as a baseline instead.
         """
         self._dense(problem)
         before = math.inf
@@ -180,10 +179,7 @@ class Bench:
     def _runner(self, problem: Problem, solver: Solver, bare: bool) -> Callable[[], object]:
         assert self._input is not None
         a = self._input[1][: problem.batch, : problem.n, : problem.n].contiguous()
-        if bare:
-            assert isinstance(solver, TensorSolver)
-            return partial(solver.solve, a, problem)
-        return partial(Executor(solver, problem), a)
+        return partial(libraries.routine(solver.name, problem) if bare else Executor(solver, problem), a)
 
     def _dense(self, problem: Problem) -> Tensor:
         if self._input is None or self._input[0] != problem:
@@ -203,7 +199,7 @@ def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:
     if isinstance(solver, KernelSolver) or limit == math.inf:
         return []
     # Sizes are powers, so that other problems have the same parts.
-    smallest = SMALLEST_LIBRARY_CORNER if solver.name in LIBRARIES else SMALLEST_CORNER
+    smallest = SMALLEST_LIBRARY_CORNER if solver.name in libraries.LIBRARIES else SMALLEST_CORNER
     sizes = [smallest << power for power in range(problem.n.bit_length())]
     batches = [GROWTH**power for power in range(problem.batch.bit_length())]
     corners = [problem._replace(batch=1, n=n) for n in sizes if 2 * n**2 <= problem.n**2]

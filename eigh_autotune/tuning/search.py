@@ -1,9 +1,9 @@
 """The search for one plan.
 
-1. Time the preferred default, then the seeds, then the other defaults. A candidate that would take the lead must
-   pass the accuracy gate; one that is far behind is dropped on a part of the problem.
-2. For each solver still near the lead, move one knob at a time from its best setting. A search that does not get to
-   the end of this step is cut short, and is to be resumed.
+1. Time each likely solver's default. A candidate that would take the lead must pass the accuracy gate; one that is
+   far behind is dropped on a part of the problem. A search that ends within this step gives a provisional plan.
+2. Time the seeds. Then, for each solver still near the lead, move one knob at a time from its best setting. A search
+   that ends within this step is cut short.
 3. With the time left, try the long shots; enumerate the rest of a small space, or sample a large one until it stops
    improving.
 4. Time the finalists again in turns, decide on the diagonal shortcut, and time the baseline if there is time.
@@ -21,12 +21,13 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
+from eigh_autotune.libraries import LIBRARIES
 from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
-from eigh_autotune.solvers.preference import LIBRARIES, LONG_SHOTS, defaults
-from eigh_autotune.tuning import SearchError
+from eigh_autotune.solvers.preference import LONG_SHOTS, defaults
+from eigh_autotune.tuning import SearchError, TooSlowError
 from eigh_autotune.tuning.bench import Bench, Entrant, Timing, gate_fault
 from eigh_autotune.tuning.progress import Progress
 from eigh_autotune.tuning.space import Space
@@ -87,7 +88,7 @@ class _Search:
         self.trials: dict[Solver, Trial] = {}
         self.spaces: dict[type[Solver], Space] = {}
         self.costs: dict[type[Solver], float] = {}  # Seconds that each solver's last trial took, compilation included.
-        self.cut_short = False
+        self.crowded = False  # The batch was cut for lack of memory.
 
     def run(self, seeds: list[Solver], previous: Plan | None) -> Plan:
         starts = list(defaults(self.problem))
@@ -97,21 +98,19 @@ class _Search:
         for solver, outcome in first.items():
             if solver not in self.trials:
                 self.attempt(solver, outcome)
-        if self.insist:  # However short the budget, a plan made ahead of time has met its chief rivals.
-            kernels = [solver for solver in starts if isinstance(solver, KernelSolver)]
-            libraries = [solver for solver in starts if solver.name in LIBRARIES]
-            for solver in [*kernels, *libraries[:1]]:
-                if solver not in self.trials:
-                    self.attempt(solver)
-        likely = [starts[0], *seeds, *(solver for solver in starts if solver.name not in LONG_SHOTS)]
-        if self.work_through(likely, deep=False):
+        likely = [solver for solver in starts if solver.name not in LONG_SHOTS]
+        for solver in self.owed(likely, resumed=previous is not None):
+            self.attempt(solver)
+        finished = self.work_through([*likely, *seeds], deep=False)
+        if finished:
             self.work_through(starts, deep=True)
-        else:
-            self.cut_short = True
         winner = self.final(incumbent)
 
-        # A broken compiler must not fix a slow plan for good.
-        self.cut_short |= starts[0] in self.trials and self.trials[starts[0]].outcome == "failed"
+        favourite = self.trials.get(starts[0])
+        if favourite and favourite.outcome in ("failed", "inaccurate"):
+            logger.warning("%s, usually the fastest, was rejected: %s", favourite.solver, favourite.reason)
+        # Neither a slow compiler nor a broken one may fix a slow plan for good.
+        provisional = any(each not in self.trials for each in likely) or self.trials[starts[0]].outcome == "failed"
         shortcut = self.wants_shortcut(winner)
         baseline = self.baseline(starts) or (previous.baseline if previous and self.continues(previous) else None)
         return Plan.model_validate(
@@ -122,7 +121,8 @@ class _Search:
                 "diagonal_shortcut": shortcut,
                 "batch": self.problem.batch,
                 "baseline": baseline,
-                "cut_short": self.cut_short,
+                "cut_short": provisional or self.crowded or not finished,
+                "provisional": provisional,
                 "search_seconds": self.elapsed + (previous.search_seconds if previous else 0),
                 "created": datetime.now(UTC),
                 "versions": versions(self.problem.device.type),
@@ -186,9 +186,9 @@ class _Search:
                 timing.batch == 1 and timing.seconds > max(self.budget / 10, limit)
             )
             if too_slow and not self.insist and not isinstance(solver, KernelSolver):
-                raise SearchError(f"one matrix takes too long for a search of {self.budget:.3g} s")
+                raise TooSlowError(f"one matrix takes too long for a search of {self.budget:.3g} s")
             self.problem = self.problem._replace(batch=timing.batch)
-            self.cut_short = timing.crowded  # So that a process with more room measures the whole batch.
+            self.crowded = timing.crowded
             return outcomes | {solver: timing}
         raise SearchError(f"every solver failed on {describe(self.problem)}: {_reason(next(iter(outcomes.values())))}")
 
@@ -207,6 +207,18 @@ class _Search:
                 if (solver := trial.build()).supports(self.problem):
                     self.trials[solver] = trial
 
+    def owed(self, likely: list[Solver], resumed: bool) -> list[Solver]:
+        """The defaults to try even past the budget.
+
+        A plan made ahead of time has met its chief rivals, and each resumed search gets further than the last.
+        """
+        untried = [solver for solver in likely if solver not in self.trials]
+        kernels = [solver for solver in likely if isinstance(solver, KernelSolver)]
+        rivals = kernels + [solver for solver in likely if solver.name in LIBRARIES][:1]
+        return [
+            solver for solver in untried if (self.insist and solver in rivals) or (resumed and solver is untried[0])
+        ]
+
     def work_through(self, starts: list[Solver], deep: bool) -> bool:
         """Whether there was time for all of the candidates."""
         for solver in self.candidates(starts, deep):
@@ -222,7 +234,10 @@ class _Search:
                 yield solver
         finished: set[type[Solver]] = set()
         while start := next((each for each in self.promising() if type(each) not in finished), None):
-            yield from self.explore(start, deep)
+            try:
+                yield from self.explore(start, deep)
+            except Exception as error:  # The solver's own `suggest` and `supports` run here.
+                logger.warning("cannot search the knobs of %s: %s", start.name, _reason(error))
             finished.add(type(start))
 
     def promising(self, factor: float = PROMISING) -> list[Solver]:
@@ -281,13 +296,12 @@ class _Search:
     def gate(self, solver: Solver) -> None:
         try:
             errors = self.bench.errors(self.problem, solver)
+            if fault := gate_fault(self.problem, errors):
+                self.note(solver, outcome="inaccurate", reason=fault)
+            else:
+                self.note(solver, errors=Ratios(**errors._asdict()))
         except Exception as error:
             self.note(solver, outcome="failed", reason=_reason(error))
-            return
-        if fault := gate_fault(self.problem, errors):
-            self.note(solver, outcome="inaccurate", reason=fault)
-        else:
-            self.note(solver, errors=Ratios(**errors._asdict()))
 
     def race(self, entrants: list[Entrant], diagonal: bool = False) -> list[list[float]] | None:
         seconds = min(self.budget / 20, 5 * len(entrants) * self.seconds(self.lead) + 0.02)

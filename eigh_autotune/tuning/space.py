@@ -76,9 +76,11 @@ class Space:
             self._study.tell(asked, value, state)
             return
         knobs = solver.model_dump()
-        drawn, ranges = self._draw(knobs)
-        if drawn != solver:  # A default or a seed outside the space teaches the sampler nothing.
-            ranges = {}
+        ranges: dict[str, BaseDistribution] = {}
+        with suppress(Exception):  # A fault in `suggest` is reported when the knobs are searched.
+            drawn, asked_for = self._draw(knobs)
+            if drawn == solver:  # A default or a seed outside the space teaches the sampler nothing.
+                ranges = asked_for
         finished = optuna.create_trial(
             state=state,
             value=value,

@@ -1,0 +1,107 @@
+"""Which plan serves a problem as things stand: its own, a neighbour's or none, and whether a call would tune first."""
+
+import logging
+from itertools import chain
+
+import torch
+
+from eigh_autotune import log, process, settings, store
+from eigh_autotune.explanation import Explanation
+from eigh_autotune.plan import Key, Plan, describe
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers import Solver
+from eigh_autotune.solvers.preference import defaults
+from eigh_autotune.store import Stored
+
+CLOSE_N, CLOSE_BATCH = 1.5, 4  # A pinned or shipped plan within these factors makes a search needless.
+FARTHEST_N = 4  # Past this factor, a default is a better guess than another shape's winner.
+
+FIXED_RULE = (
+    "not tuning, so that replicas and reruns agree: plans come from the pinned and shipped ones alone. To tune, call "
+    "tune(..., group=), or pin the plans of `eigh-tune --missed --out DIR` with EIGH_AUTOTUNE_PLANS=DIR"
+)
+SPENT = "this process has spent its time for tuning: new shapes borrow plans, and `eigh-tune --missed` tunes them"
+TOO_SLOW = "not tuned: one matrix takes too long for a first use; `eigh-tune --missed` can tune it"
+
+
+def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
+    """The key's own plan, else a neighbour's, else a default.
+
+    `fixed` applies the replicas' rule. `check` allows a plan that has not passed the gate here to be put through it.
+    """
+    key, obstacle = Key.of(problem), _why_not_tune(problem, fixed)
+    may_tune = obstacle is None
+
+    if own := own_plan(problem, fixed, check):
+        plan, source, path = own
+        # A plan written since this process began is one that its peers are using too.
+        resume = may_tune and source == "cache" and plan.provisional and plan.created < process.state.started
+        note = "the next call goes on with the search" if resume else ""
+        return Explanation(problem, plan.build(), source, plan, path, would_tune=resume, note=note)
+
+    note = obstacle or "the next call tunes first"
+    nearby = store.neighbours(key, store.READ_ONLY if fixed else store.ON_DISK)
+    close = [each for each in nearby if each.source != "cache" and _within(key, each.plan.key, CLOSE_N, CLOSE_BATCH)]
+    for stored in chain(close, nearby):
+        plan, source, path = stored
+        searches = may_tune and stored not in close
+        solver = plan.solver_for(problem) if _within(key, plan.key, FARTHEST_N) else None
+        if solver and _is_sound(plan, solver, problem, check and not searches):
+            note = "close enough to need no search" if may_tune and stored in close else note
+            return Explanation(problem, solver, source, plan, path, borrowed=True, would_tune=searches, note=note)
+    return Explanation(problem, next(defaults(problem)), "default", would_tune=may_tune, note=note)
+
+
+def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
+    config, key = settings.current(), Key.of(problem)
+    budget = min(config.budget_for(problem.device), config.process_limit)
+    if fixed:
+        return FIXED_RULE
+    if config.mode == "strict":
+        return "mode is strict: a call raises"
+    if config.mode not in (None, "tune"):
+        return f"mode is {config.mode}: never tunes"
+    if store.is_too_short(key, budget):
+        return TOO_SLOW
+    if key in process.state.given_up:
+        return process.state.given_up[key]
+    return SPENT if config.process_limit - process.state.spent < budget / 4 else None
+
+
+def _within(key: Key, other: Key, n: float, batch: float = float("inf")) -> bool:
+    return 1 / n <= key.n / other.n <= n and 1 / batch <= key.batch / other.batch <= batch
+
+
+def own_plan(problem: Problem, fixed: bool = False, check: bool = True) -> Stored | None:
+    key = Key.of(problem)
+    held = process.state.agreed.get(key) if fixed else process.state.plans.get(process.slot(key))
+    for stored in chain([held] if held else [], store.find(key, store.READ_ONLY if fixed else store.ON_DISK)):
+        solver = stored.plan.solver_for(problem)
+        if solver is None:
+            log.once(
+                logging.WARNING, f"ignoring {stored.path or 'a plan'}: {stored.plan.label} does not support it here"
+            )
+        elif _is_sound(stored.plan, solver, problem, check):
+            return stored
+    return None
+
+
+def _is_sound(plan: Plan, solver: Solver, problem: Problem, check: bool) -> bool:
+    """A plan that was measured with other libraries, or edited, earns one accuracy check if `check` allows it now."""
+    subject = plan.key, plan.label
+    is_unproven = plan.is_stale or plan.is_edited
+    if check and is_unproven and subject not in process.state.sound and not store.was_checked(plan):
+        from eigh_autotune.tuning.bench import Bench, gate_fault
+
+        try:
+            fault = gate_fault(problem, Bench().errors(problem, solver))
+        except torch.OutOfMemoryError:
+            return True
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        process.state.sound[subject] = fault is None
+        if fault is None:
+            store.record_check(plan)
+        else:
+            log.logger.warning("ignoring the plan for %s, which fails its accuracy check: %s", describe(problem), fault)
+    return process.state.sound.get(subject, True)

@@ -1,0 +1,52 @@
+"""What a process remembers between calls."""
+
+import os
+import threading
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from eigh_autotune import settings
+from eigh_autotune.execution import Executor
+from eigh_autotune.plan import Key
+from eigh_autotune.store import Stored
+
+
+@dataclass
+class State:
+    executors: dict[tuple, Executor] = field(default_factory=dict)
+    plans: dict[tuple[Key, Path, tuple[Path, ...]], Stored] = field(default_factory=dict)  # By `slot`.
+    agreed: dict[Key, Stored] = field(default_factory=dict)  # The same on every rank, so replicas may use them.
+    sound: dict[tuple[Key, str], bool] = field(default_factory=dict)  # Verdicts on stale and edited plans.
+    given_up: dict[Key, str] = field(default_factory=dict)  # Why a first-use search gave no plan.
+    spent: float = 0.0  # Seconds of first-use searching, and of waiting for other processes' searches.
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    changing: threading.Lock = field(default_factory=threading.Lock)  # Guards changes to `executors`.
+    searching: threading.Lock = field(default_factory=threading.Lock)  # Two searches would spoil each other's times.
+
+
+state = State()
+
+
+def slot(key: Key) -> tuple[Key, Path, tuple[Path, ...]]:
+    """Other folders mean other plans."""
+    return key, settings.current().cache, settings.current().plans
+
+
+def remember(stored: Stored) -> None:
+    """Puts a plan first in the look-up, and drops the executors that were made without it."""
+    key = stored.plan.key
+    state.plans[slot(key)] = stored
+    with state.changing:
+        for call in list(state.executors):
+            if call[0].n == key.n and call[1] is None and Key.of(call[0]) == key:
+                del state.executors[call]
+
+
+def _after_fork() -> None:
+    """The threads that held the locks are not in the child."""
+    state.changing, state.searching = threading.Lock(), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
