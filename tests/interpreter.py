@@ -1,25 +1,48 @@
-"""Runs a kernel schedule on the CPU with Triton's interpreter. TRITON_INTERPRET=1 must be set before Triton is imported."""
+"""Runs a kernel solver on the CPU, in Triton's interpreter.
+
+Triton chooses between its interpreter and its compiler when it is imported, so this happens in a process of its own.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from eigh_autotune.kernels import numbers
 from eigh_autotune.kernels.schedule import Buffer, Hardware, Parameter
 from eigh_autotune.problem import Problem, Solution
 
 # With no processors, no tile stays in registers, so a schedule holds no Gluon kernel (Gluon has no interpreter).
 HARDWARE = Hardware(capability=90, processors=0, shared_memory=227 * 1024)
 
-# The interpreter has neither inline PTX nor libdevice.
-numbers.rough_inverse = lambda x: 1.0 / x
-numbers.libdevice.fast_dividef = lambda a, b: a / b
+
+def new_process(initializer=None):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
 
 
-def interpret(solver, a, upper=False, vectors=True, hardware=HARDWARE):
+@contextmanager
+def interpreter():
+    """Gives a function of (solver, a, upper=False, vectors=True) that returns a `Solution`."""
+    with new_process(_start) as process:
+        yield lambda *arguments, **options: process.submit(_interpret, *arguments, **options).result()
+
+
+def _start():
+    os.environ["TRITON_INTERPRET"] = "1"
+    from eigh_autotune.kernels import numbers
+
+    # The interpreter has neither inline PTX nor libdevice.
+    numbers.rough_inverse = lambda x: 1.0 / x
+    numbers.libdevice.fast_dividef = lambda a, b: a / b
+
+
+def _interpret(solver, a, upper=False, vectors=True):
     batch, n, _ = a.shape
-    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors), hardware)
+    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors), HARDWARE)
     workspace = torch.full((schedule.workspace,), 0xFF, dtype=torch.uint8)  # NaN wherever nothing is written.
-    values, rows = a.new_full((batch, n), 7.0), torch.full_like(a, 7.0)
+    values, rows = a.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
     info = torch.full((batch,), 7, dtype=torch.int32)
     parameters = [a.contiguous(), int(upper), values, rows, info]
 
@@ -31,4 +54,5 @@ def interpret(solver, a, upper=False, vectors=True, hardware=HARDWARE):
     with np.errstate(all="ignore"):
         for launch in schedule.launches:
             launch.kernel[launch.grid](*map(resolve, launch.arguments), **launch.settings)
+    assert vectors or (rows == 7).all(), "on a GPU, this is a write through a null pointer"
     return Solution(values, rows.mT if vectors else None, info)

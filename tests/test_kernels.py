@@ -1,0 +1,222 @@
+"""Our own kernels: their results in Triton's interpreter, their schedules, and what only a card can show."""
+
+from itertools import product
+
+import pytest
+import torch
+from contract import Case, assert_solves, bits, case, one_triangle
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from interpreter import interpreter, new_process
+
+from eigh_autotune.accuracy import gate
+from eigh_autotune.families import HARD, generate
+from eigh_autotune.kernels.schedule import Hardware
+from eigh_autotune.problem import Info, Problem, Solution
+from eigh_autotune.runners import outputs
+from eigh_autotune.solvers import BY_NAME, KernelSolver, Tridiagonal
+from eigh_autotune.solvers.tridiagonal import FUSED, LARGEST
+from eigh_autotune.tuning.space import Space
+
+pytest.importorskip("triton")
+
+GPU = torch.device("cuda", 0)
+SINGLE, DOUBLE = torch.float32, torch.float64
+KERNELS = [kind for kind in BY_NAME.values() if issubclass(kind, KernelSolver)]
+TELLING = ("dense(0)", "dense(12)", "ones_spiked", "clustered", "scattered", "tiny_and_huge")
+
+
+@pytest.fixture(scope="module")
+def interpret():
+    with interpreter() as run:
+        yield run
+
+
+def assert_unaided(inputs, solution, limits=None):
+    assert solution.info.tolist() == [Info.SOLVED] * len(inputs.a)
+    assert_solves(inputs, solution.values, solution.vectors, limits)
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize(
+    ("n", "dtype", "upper", "vectors", "names"),
+    [
+        (11, SINGLE, False, True, HARD),
+        (9, DOUBLE, True, True, TELLING),
+        (3, SINGLE, True, True, TELLING[:3]),
+        (5, DOUBLE, False, False, TELLING[3:]),
+        (19, SINGLE, True, False, TELLING[3:5]),
+        (1, SINGLE, False, True, TELLING[:1]),
+    ],
+)
+def test_small_matrices_keep_the_promise_when_interpreted(interpret, kind, n, dtype, upper, vectors, names):
+    inputs = case(n, dtype, names=names)
+    solver = kind.default(inputs.problem(vectors))
+    assert_unaided(inputs, interpret(solver, one_triangle(inputs.a, upper), upper, vectors))
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "upper", "vectors", "name"),
+    [
+        (67, DOUBLE, True, True, "scattered"),  # Streamed rows, a merge of unequal halves, decoupled rows put back.
+        (65, SINGLE, True, False, "wilkinson_glued_rotated"),
+        (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, and two panels of reflectors.
+    ],
+)
+def test_the_stages_keep_the_promise_when_interpreted(interpret, n, dtype, upper, vectors, name):
+    inputs = case(n, dtype, names=(name,))
+    solver = Tridiagonal.default(inputs.problem(vectors))
+    assert_unaided(inputs, interpret(solver, one_triangle(inputs.a, upper), upper, vectors))
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "entry"),
+    [*product(KERNELS, (3, 9), [(-1, 0, torch.nan), (1, 1, -torch.inf)]), (Tridiagonal, 65, (-1, 0, torch.nan))],
+)
+def test_a_matrix_that_is_not_finite_spoils_no_other_when_interpreted(interpret, kind, n, entry):
+    a, (row, column, value) = generate("dense(0)", 2, n), entry
+    a[0, row, column] = value
+    sound = Case.of(a[1:])
+    values, vectors, info = interpret(kind.default(sound.problem()), a)
+    assert info[0] == Info.NOT_FINITE and values[0].isnan().all() and vectors[0].isnan().all()
+    assert_unaided(sound, Solution(values[1:], vectors[1:], info[1:]))
+
+
+def schedule_of(problem, hardware):
+    return Tridiagonal.default(problem).schedule(problem, hardware)
+
+
+def over_schedules(test):
+    """Any problem on any card, with sizes drawn around the edges of tiles."""
+    edges = st.builds(lambda tiles, past: 64 * tiles + past, st.integers(1, 66), st.integers(-1, 2))
+    problems = st.builds(
+        Problem,
+        device=st.just(GPU),
+        dtype=st.sampled_from([SINGLE, DOUBLE]),
+        batch=st.integers(1, 5000),
+        n=st.integers(1, 600) | edges,
+        vectors=st.booleans(),
+        accuracy=st.just("full"),
+    )
+    cards = st.builds(Hardware, st.just(90), st.integers(1, 200), st.sampled_from([99 * 1024, 227 * 1024]))
+    test = example(Problem(GPU, SINGLE, 1, LARGEST), Hardware(90, 132, 227 * 1024))(test)
+    return settings(max_examples=60, deadline=None, derandomize=True, database=None)(given(problems, cards)(test))
+
+
+@over_schedules
+def test_workspace_follows_the_input(problem, hardware):
+    workspace = schedule_of(problem, hardware).workspace
+    padded = max(16, 1 << (problem.n - 1).bit_length()) if problem.n <= FUSED else -(-problem.n // 128) * 128
+    assert workspace <= 4.5 * problem._replace(n=padded).input_bytes
+    assert schedule_of(problem._replace(batch=10 * problem.batch), hardware).workspace <= 11 * workspace
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("n", [2, 3, 8, 15])
+def test_padding_does_not_multiply_the_memory_of_many_tiny_matrices(kind, n):
+    problem = Problem(GPU, SINGLE, 2_000_000, n)
+    assert kind.default(problem).schedule(problem, Hardware(90, 132, 227 * 1024)).workspace <= 4 * problem.input_bytes
+
+
+@over_schedules
+def test_programs_that_wait_for_each_other_all_fit_on_the_chip(problem, hardware):
+    for launch in schedule_of(problem, hardware).launches:
+        assert min(launch.grid) >= 1
+        if launch.team:
+            registers = 32 * launch.settings["num_warps"] * launch.settings["maxnreg"]
+            assert launch.grid[0] <= 65536 // registers * hardware.processors
+            assert (launch.grid[0] % launch.team, launch.grid[1]) == (0, 1)
+
+
+def rows_eliminated(launch):
+    given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.settings
+    match launch.kernel.__name__:
+        case "_reflect":
+            return [given["k"]]
+        case "_eliminate":
+            blocks = -(-given["top"] // 128)
+            assert blocks <= given["BOUND"] and launch.team == blocks * (blocks + 1) // 2
+            return range(given["top"], 128 * (blocks - 1), -1)
+        case "_eliminate_alone":
+            assert given["top"] <= given["ROWS"]
+            return range(given["top"], given["STOP"], -1)
+    return []
+
+
+@over_schedules
+def test_every_row_is_eliminated_once_and_in_order(problem, hardware):
+    launches = schedule_of(problem, hardware).launches
+    if problem.n <= FUSED:
+        assert len(launches) == 1
+    else:
+        assert [row for launch in launches for row in rows_eliminated(launch)] == list(range(problem.n - 1, 0, -1))
+
+
+def launched(schedule, a, vectors=True):
+    from eigh_autotune.kernels.program import Program
+
+    solution = outputs(a, vectors)
+    Program(schedule, GPU)(a, False, *solution)
+    return solution
+
+
+def assert_meets_gate(inputs, solver=None, **hardware):
+    problem = inputs.problem()
+    schedule = (solver or Tridiagonal.default(problem)).schedule(problem, Hardware.of(GPU)._replace(**hardware))
+    assert_unaided(inputs, launched(schedule, inputs.a), gate(problem.n, "full"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+def test_the_reductions_hand_over_at_any_row(dtype):
+    """The fewer the processors, the more rows are streamed before a team or a lone program takes over."""
+    inputs = case(421, dtype, GPU, TELLING)
+    for processors in (0, 1, 3, 6):
+        assert_meets_gate(inputs, processors=processors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "dtype"), [(1025, SINGLE), (2049, SINGLE), (3600, SINGLE), (2048, DOUBLE)])
+def test_large_matrices_meet_the_gate(n, dtype):
+    assert_meets_gate(case(n, dtype, GPU, ("dense(0)", "clustered", "scattered")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "batch"), [(24, 9000), (421, 200)])
+def test_bits_do_not_depend_on_the_place_in_the_batch(n, batch):
+    """The batches are large enough for each program or team to take several matrices in turn."""
+    some = case(n, SINGLE, GPU, (*TELLING, "dense(2)")).a
+    picks = torch.arange(batch, device=GPU) % len(some)
+    solution = launched(schedule_of(Problem(GPU, SINGLE, batch, n), Hardware.of(GPU)), some[picks])
+    assert not solution.info.any()
+    for result in solution[:2]:
+        assert torch.equal(bits(result), bits(result[picks]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [31, 577])
+def test_every_value_of_every_knob_meets_the_gate(n):
+    inputs = case(n, SINGLE, GPU, TELLING * 8)
+    problem = inputs.problem()
+    solvers = list(Space(Tridiagonal, problem, "knobs", None).around(Tridiagonal.default(problem)))
+    assert solvers
+    for solver in solvers:
+        assert_meets_gate(inputs, solver)
+
+
+def info_with_a_program_missing():
+    """Two matrices, and a second team that is one short. The first team solves the first matrix undisturbed."""
+    from eigh_autotune.kernels import resident_reduction
+
+    resident_reduction.PATIENCE = type(resident_reduction.PATIENCE)(1 << 16)  # Some hundredths of a second.
+    schedule = schedule_of(Problem(GPU, SINGLE, 2, 301, vectors=False), Hardware.of(GPU))
+    ((index, launch),) = [(index, launch) for index, launch in enumerate(schedule.launches) if launch.team]
+    assert launch.grid == (2 * launch.team, 1)
+    schedule.launches[index] = launch._replace(grid=(2 * launch.team - 1, 1), team=0)
+    return launched(schedule, generate("dense(0)", 2, 301).to(GPU), vectors=False).info.tolist()
+
+
+@pytest.mark.gpu
+def test_a_team_that_hears_nothing_gives_up():
+    with new_process() as process:
+        assert process.submit(info_with_a_program_missing).result() == [Info.SOLVED, Info.FAILED]
