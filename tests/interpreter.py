@@ -31,11 +31,18 @@ def interpreter():
 
 def _start():
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import _interpreter as memory
+
     from eigh_autotune.kernels import numbers
 
     # The interpreter has neither inline PTX nor libdevice.
     numbers.rough_inverse = lambda x: 1.0 / x
     numbers.libdevice.fast_dividef = lambda a, b: a / b
+
+    # It broadcasts a comparison of scalars in the type of the operands, and Triton 3.9 then refuses that as a mask.
+    load, store = memory.load, memory.store
+    memory.load = lambda pointers, mask, *rest: load(pointers, mask.astype(bool), *rest)
+    memory.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
 
 
 def _interpret(solver, a, upper=False, vectors=True):
