@@ -1,8 +1,10 @@
 """Applies the reduction's reflectors to the tridiagonal matrix's eigenvectors, on tensor cores.
 
 A panel is PANEL reflectors, the rows of V. With L the unit lower triangle of V V' and Y = inverse(L) V, the panel
-takes the rows Z to Z - (Z Y') V. Reflector k has k entries, so panel p is (p + 1) PANEL wide; its V and Y are stored
-split (`split.py`), one after the other. Each program takes its own slab of eigenvectors through all the panels.
+takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, and the last is
+as wide as Z. V and Y are stored split (`split.py`), one after the other.
+
+Each program takes its own slab of eigenvectors through all the panels.
 """
 
 import triton
@@ -28,11 +30,11 @@ HALF = tl.constexpr(64)
 
 
 @triton.jit
-def _panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
+def _panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
     """V, Y and their width."""
-    panels = tl.cdiv(N, PANEL)
-    V = row_start(Panels, b * panels * (panels + 1) + p * (p + 1), PANEL * PANEL)
-    width = tl.multiple_of(tl.minimum((p + 1) * PANEL, N), HALF)
+    panels = tl.cdiv(n - 1, PANEL)
+    V = row_start(Panels, b * (panels * (panels + 1) + 1) + p * (p + 1), PANEL * PANEL)
+    width = tl.multiple_of(tl.where(p == panels - 1, N, (p + 1) * PANEL), HALF)
     return V, row_start(V, PANEL, width), width
 
 
@@ -62,31 +64,29 @@ def _factor(
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     A = Work + b * N * N
-    V, Y, width = _panel(Panels, b, p, N)
-    upper, lower = tl.arange(0, HALF), tl.arange(HALF, PANEL)
-
-    g00 = tl.zeros([HALF, HALF], Work.dtype.element_ty)
-    g10, g11 = g00, g00
-    for first in tl.range(0, width, CHUNK, num_stages=STAGES):
-        columns = first + tl.arange(0, CHUNK)
-        v0 = _reflectors(A, p * PANEL + upper, columns, n, N)
-        v1 = _reflectors(A, p * PANEL + lower, columns, n, N)
-        store_split(V, upper, columns, width, v0, None)
-        store_split(V, lower, columns, width, v1, None)
-        g00 += product(v0, transposed(v0))
-        g10 += product(v1, transposed(v0))
-        g11 += product(v1, transposed(v1))
-
-    x00 = _invert(g00)
-    x11 = _invert(g11)
-    x10 = split(-product(split(product(x11, split(g10))), x00))
-    tl.debug_barrier()
-    for first in tl.range(0, width, CHUNK, num_stages=STAGES):
-        columns = first + tl.arange(0, CHUNK)
-        v0 = load_split(V, upper, columns, width)
-        v1 = load_split(V, lower, columns, width)
-        store_split(Y, upper, columns, width, split(product(x00, v0)), None)
-        store_split(Y, lower, columns, width, split(product(x10, v0) + product(x11, v1)), None)
+    V, Y, width = _panel(Panels, b, p, n, N)
+    upper = tl.arange(0, HALF)
+    for half in tl.static_range(2):
+        rows = upper + half * HALF
+        own = tl.zeros([HALF, HALF], Work.dtype.element_ty)
+        cross = own
+        for first in tl.range(0, width, CHUNK, num_stages=STAGES):
+            columns = first + tl.arange(0, CHUNK)
+            v = _reflectors(A, p * PANEL + 1 + rows, columns, n, N)
+            store_split(V, rows, columns, width, v, None)
+            own += product(v, transposed(v))
+            if half == 1:
+                cross += product(v, transposed(load_split(V, upper, columns, width)))
+        inverse = _invert(own)
+        if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
+            carried = split(product(inverse, split(cross)))
+        tl.debug_barrier()
+        for first in range(0, width, CHUNK):
+            columns = first + tl.arange(0, CHUNK)
+            y = product(inverse, load_split(V, rows, columns, width))
+            if half == 1:
+                y -= product(carried, load_split(Y, upper, columns, width))
+            store_split(Y, rows, columns, width, split(y), None)
 
 
 @triton.jit
@@ -108,9 +108,9 @@ def _apply(
     j = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
     rows = tl.minimum(j, N - 1)
     plain = (tl.load(Count + b) == n) & (tl.load(Status + b) == SOLVED)
-    panels = tl.cdiv(N, PANEL)
+    panels = tl.cdiv(n - 1, PANEL)
     for p in range(panels):
-        V, Y, width = _panel(Panels, b, p, N)
+        V, Y, width = _panel(Panels, b, p, n, N)
         total = tl.zeros([SLAB, PANEL], Vectors.dtype.element_ty)
         for first in range(0, width, CHUNK):
             columns = first + tl.arange(0, CHUNK)
@@ -155,25 +155,35 @@ def _restore(
 
 def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
     """Moves the reflectors out of `batch.work` and into panels."""
-    count = triton.cdiv(batch.padded, PANEL.value)
-    panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1), PANEL.value**2)
+    count = triton.cdiv(batch.n - 1, PANEL.value)
+    panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1) + 1, PANEL.value**2)
     panels = panels.view(part_type(schedule.dtype))
-    chunk, stages = 128 // schedule.dtype.itemsize, schedule.hardware.stages
-    schedule.launch(_factor, (count, batch.size), batch.work, panels, batch.n, batch.padded, CHUNK=chunk, STAGES=stages)
+    chunk, stages = 128 // schedule.dtype.itemsize, schedule.hardware.stages(deep=True)
+    schedule.launch(
+        _factor,
+        (count, batch.size),
+        batch.work,
+        panels,
+        batch.n,
+        batch.padded,
+        CHUNK=chunk,
+        STAGES=stages,
+        num_stages=stages,
+    )
     return panels
 
 
 def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int) -> None:
     """Writes the caller's vectors. `slab` and `chunk` are halved in fp64, and shrink to fit shared memory."""
-    if schedule.hardware.shared_memory < 200 * 1024:
+    if not schedule.hardware.wide_tiles:
         chunk = 32
-    warps, stages = slab // 16, schedule.hardware.stages
+    warps, stages = slab // 16, schedule.hardware.stages()
     slab, chunk = (size * 4 // schedule.dtype.itemsize for size in (slab, chunk))
     work = batch.work.view(part_type(schedule.dtype))
     output = (batch.count, batch.status, schedule.vectors, batch.n, batch.padded)
     schedule.launch(
         _apply,
-        (triton.cdiv(batch.padded, slab), batch.size),
+        (triton.cdiv(batch.n, slab), batch.size),
         *(work, panels, *output),
         SLAB=slab,
         CHUNK=chunk,

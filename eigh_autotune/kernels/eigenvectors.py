@@ -4,6 +4,7 @@ The factors are never stored. Each tile is made from the tables (`tables.py`) ju
 levels, eigenvector j is row j of a split array (`split.py`) as wide as its group.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -98,10 +99,11 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
     # The levels take turns with two arrays, so that the last one writes to `work`.
     arrays = (batch.work.view(part), schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
-    schedule.launch(_leaves, (padded // LEAF.value, size), tables, stride, arrays[(top - first) % 2], padded)
+    leaves = (tables, stride, arrays[(top - first) % 2], padded)
+    schedule.launch(_leaves, (padded // LEAF.value, size), *leaves, maxnreg=128 if part == torch.float16 else 255)
     for level in range(first, top):
         half = 1 << level
-        tile = min(half, entries if half >= 512 else min(entries, 128))
+        tile = min(half, entries if half >= 512 and schedule.hardware.wide_tiles else min(entries, 128))
         schedule.launch(
             _merge,
             (triton.cdiv(padded, tile) * min(2 * half, padded) // LEAF.value, size),
@@ -110,5 +112,5 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
             VECTORS=LEAF.value,
             ENTRIES=tile,
             POLES=128 // schedule.dtype.itemsize,
-            num_stages=schedule.hardware.stages,
+            num_stages=schedule.hardware.stages(deep=tile <= 128),
         )

@@ -17,7 +17,7 @@ from eigh_autotune.kernels.split import SCALE
 from eigh_autotune.kernels.tables import FIELDS, VALUE, levels, reals
 
 LINES = tl.constexpr(5)  # Scratch ahead of the tables: order, kept, diagonal, subdiagonal and coupling.
-REGISTERS = {64: 96, 128: 168}  # By bytes in a row: the smallest matrices gain more from occupancy than they spill.
+REGISTERS = {64: 96, 128: 128}  # By bytes in a row: the smallest matrices gain more from occupancy than they spill.
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from torch._C import _cuda_getDevice
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
+from triton.runtime.cache import triton_key
 
 from eigh_autotune.kernels.compiler import Variant
 from eigh_autotune.kernels.schedule import Buffer, Lane, Launch, Parameter, Schedule
@@ -30,10 +31,12 @@ class Program:
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         variants = [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
         distinct = list(dict.fromkeys(variants))
-        self._current_stream = driver.active.get_current_stream
-        for variant in distinct:
-            _ = variant.kernel.cache_key  # Triton walks shared helper functions under locks; keep that to one thread.
         with ThreadPoolExecutor() as pool:
+            hashing = pool.submit(triton_key)  # Triton hashes its own 400 MB; left alone, every thread would.
+            self._current_stream = driver.active.get_current_stream
+            for variant in distinct:
+                _ = variant.kernel.cache_key  # This walks shared helper functions under locks: keep it to one thread.
+            hashing.result()
             kernels = dict(zip(distinct, pool.map(lambda variant: _load(variant, device), distinct), strict=True))
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)

@@ -24,9 +24,13 @@ class Hardware(NamedTuple):
     shared_memory: int  # Bytes that one program may ask for.
 
     @property
-    def stages(self) -> int:
-        """Tiles that a loop of products keeps in flight."""
-        return 3 if self.shared_memory > 128 * 1024 else 2
+    def wide_tiles(self) -> bool:
+        """Whether the widest tiles of products fit. sm_100 has the shared memory, but needs more of it for each."""
+        return self.shared_memory > 200 * 1024 and self.capability < 100
+
+    def stages(self, deep: bool = False) -> int:
+        """Tiles that a loop of products keeps in flight. Small tiles can go `deep`."""
+        return 3 + deep if self.shared_memory > 128 * 1024 else 2
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
