@@ -25,7 +25,9 @@ class Conditioned:
     """
 
     def __init__(self, a: Tensor, upper: bool, wait: bool) -> None:
-        half = (a.triu(1) if upper else a.tril(-1)).contiguous()
+        # `tril` and `aminmax` wake every CPU thread however small the input, which takes milliseconds on a busy host.
+        index = torch.arange(a.shape[-1], device=a.device)
+        half = a.where(index[:, None] < index if upper else index[:, None] > index, 0).contiguous()
         self.matrices = (half + half.mH).contiguous()
         del half
         self._entries = a.diagonal(0, 1, 2).real
@@ -43,7 +45,7 @@ class Conditioned:
         Reflecting a matrix that is nearly a multiple of I piles up rounding errors on its diagonal. Taking out the
         part that all diagonal entries have in common avoids that, and never enlarges an entry.
         """
-        low, high = entries.aminmax(dim=1, keepdim=True)
+        low, high = entries.amin(1, keepdim=True), entries.amax(1, keepdim=True)
         self._shift = low.clamp(min=0).minimum(high)
         entries = entries - self._shift
         self._scale = power_of_two(coupling.maximum(entries.abs()).amax(1, keepdim=True))

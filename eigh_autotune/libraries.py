@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import BY_NAME, TensorSolver
+from eigh_autotune.solvers import BY_NAME, Solver, TensorSolver
+from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.solvers.torch_eigh import LARGEST_CHUNK
 
 Routine = Callable[[Tensor], object]
@@ -28,9 +29,14 @@ def routine(name: str, problem: Problem) -> Routine:
     return lambda a: solver.solve(a, problem._replace(batch=a.shape[0], n=a.shape[1]))
 
 
+def supporting(problem: Problem) -> list[Solver]:
+    """The solvers of the libraries that support a problem, in the order of `LIBRARIES`."""
+    solvers = {solver.name: solver for solver in defaults(problem)}
+    return [solvers[name] for name in LIBRARIES if name in solvers]
+
+
 def routines(problem: Problem) -> dict[str, Routine]:
-    """Those that support a problem."""
-    return {name: routine(name, problem) for name in LIBRARIES if BY_NAME[name].default(problem).supports(problem)}
+    return {solver.name: routine(solver.name, problem) for solver in supporting(problem)}
 
 
 def _torch(solve: Routine, a: Tensor) -> object:

@@ -58,9 +58,10 @@ def _folders(value: Folder | Iterable[Folder]) -> tuple[Path, ...]:
 
 
 def _seconds(value: float | str) -> float:
-    if not 0 < float(value) < math.inf:
+    seconds = float(value.strip().lower().removesuffix("s") if isinstance(value, str) else value)
+    if not 0 < seconds < math.inf:
         raise ValueError
-    return float(value)
+    return seconds
 
 
 def _switch(value: object) -> bool:

@@ -270,3 +270,19 @@ def test_the_shipped_keys_cover_the_suites_first_and_leave_no_gap():
     for n in range(2, 8193, 7):
         for batch in (2**power for power in range(23) if 2**power * n * n * 4 <= 2**27):
             assert any(1 / 1.5 <= n / key.n <= 1.5 and 1 / 4 <= batch / key.batch <= 4 for key in plain), (batch, n)
+
+
+def test_commands_as_people_guess_them(tmp_path):
+    def run(*arguments):
+        result = CliRunner().invoke(app, arguments)
+        return result.exit_code, result.output
+
+    assert run("LIST", "--Shape", "8x8") == run("list")
+    assert run("tune", "--missed") == run("--missed")
+    assert run("--missed")[0] == run("--version")[0] == 0
+    status, text = run("show", str(tmp_path))
+    assert status == 2
+    assert "is a folder" in text
+    status, text = run("bench", "--device", "cpu", "--shape", "2x4", "--solver", "tridiagonal")
+    assert status == 1
+    assert "nothing was measured" in text

@@ -136,6 +136,7 @@ def test_a_cold_compiler_that_leaves_knobs_unmoved_gives_no_provisional_plan(run
     plan = run(bench, Tiled, budget=20, seeds=seeds, insist=False)
     assert bench.timed[:2] == [Tiled(), Torch()]
     assert (plan.solver, plan.cut_short, plan.provisional) == ("tiled", True, False)
+    assert plan.baseline.milliseconds == 10
 
 
 def test_each_resumed_search_gets_further_however_short_its_budget(run):

@@ -49,5 +49,12 @@ def test_configure_overrides_the_environment_and_a_block_restores(monkeypatch, t
     from_environment(monkeypatch, mode="strict")
     settings.configure(budget=2)
     with settings.configure(mode="off", plans=tmp_path):
-        assert settings.current()[1:4] == ("off", (tmp_path,), 2)
-    assert settings.current()[1:4] == ("strict", (), 2)
+        inside = settings.current()
+        assert (inside.mode, inside.plans, inside.budget) == ("off", (tmp_path,), 2)
+    after = settings.current()
+    assert (after.mode, after.plans, after.budget) == ("strict", (), 2)
+
+
+def test_a_budget_may_name_its_unit(monkeypatch):
+    monkeypatch.setenv("EIGH_AUTOTUNE_BUDGET", " 30 S ")
+    assert settings.current().budget == 30

@@ -11,9 +11,10 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
 )
 app.callback(invoke_without_command=True)(tune.tune)
+app.command(hidden=True)(tune.tune)  # `eigh-tune tune` is what people guess.
 app.command("list")(plans.list_plans)
 app.command(short_help="Show the plan for a shape, and its search.")(plans.show)
 app.command()(plans.verify)

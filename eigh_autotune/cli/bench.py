@@ -81,8 +81,10 @@ def bench(
             if device.type == "cuda":
                 torch.cuda.empty_cache()
     finally:  # Ctrl-C too ends with the table.
-        if rows:
+        if not all(row.skipped for row in rows):
             _summarise(rows, Device.of(device), accuracy)
+    if all(row.skipped for row in rows):
+        output.fail(f"nothing was measured: no chosen solver supports these cases on {Device.of(device)}")
     if any(row.fault for row in rows):
         raise typer.Exit(1)
 

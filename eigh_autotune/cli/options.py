@@ -43,7 +43,7 @@ def parse_dtype(text: str) -> torch.dtype:
 
 def parse_seconds(text: str) -> float:
     try:
-        return settings.parse("budget", str(text).strip().lower().removesuffix("s"), "it")
+        return settings.parse("budget", text, "it")
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 

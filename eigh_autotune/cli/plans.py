@@ -112,6 +112,8 @@ def show(
     files = [Path(text) for text in subjects or () if text.strip().lower().endswith(".json") or os.path.exists(text)]
     wanted = [options.parse_shape(text) for text in subjects or () if Path(text) not in files] + (shapes or [])
     for path in files:
+        if path.is_dir():
+            output.fail(f"{path} is a folder: `eigh-tune list` shows the plans in one", 2)
         try:
             plan = store.read(path)
         except PlanError as error:

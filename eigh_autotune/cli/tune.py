@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ from rich import progress as rich_progress
 from eigh_autotune import settings, store
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, err, figure, out
-from eigh_autotune.plan import Device, Key, Plan
+from eigh_autotune.plan import Device, Key, Plan, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.offline import Outcome, RemoteBench
@@ -60,7 +59,7 @@ def tune(
     except ValueError as error:
         output.fail(str(error), 2)
     if version:
-        out.print(f"eigh-tune {metadata.version('eigh-autotune')}")
+        out.print(f"eigh-tune {versions('cpu').get('eigh-autotune', '(not installed)')}")
         raise typer.Exit
     if command := context.invoked_subcommand:
         _refuse_given(context, list(context.params), f"goes after the command: eigh-tune {command} ...")

@@ -6,7 +6,7 @@
    that ends within this step is cut short.
 3. With the time left, try the long shots; enumerate the rest of a small space, or sample a large one until it stops
    improving.
-4. Time the finalists again in turns, decide on the diagonal shortcut, and time the baseline if there is time.
+4. Time the finalists again in turns, decide on the diagonal shortcut, and time the baseline if that is still to do.
 
 The search only decides. Whatever touches the device goes through a `Bench`.
 """
@@ -21,7 +21,7 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
-from eigh_autotune.libraries import LIBRARIES
+from eigh_autotune.libraries import LIBRARIES, supporting
 from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
@@ -38,6 +38,7 @@ FINALIST, FINALISTS = 1.1, 3  # The candidates timed again: within this factor o
 MARGIN = 0.02  # The least gain that unseats an incumbent, however quiet the machine.
 PATIENCE = 8  # Samples in a row that bring no gain, after which a large space is left.
 SHORTCUT_COST, SHORTCUT_GAIN = 1.02, 2.0  # The shortcut may cost dense input this much, if diagonal input gains this.
+EARLY_BASELINE = 40  # A baseline this many times shorter than the budget is timed before knobs can use the time up.
 CALLS_PER_BUDGET = 25  # The batch is cut so that the budget holds this many calls,
 SHORTEST_LIMIT = 0.25  # but not to below these seconds a call.
 
@@ -101,18 +102,20 @@ class _Search:
         likely = [solver for solver in starts if solver.name not in LONG_SHOTS]
         for solver in self.owed(likely, resumed=previous is not None):
             self.attempt(solver)
-        finished = self.work_through([*likely, *seeds], deep=False)
+        finished = self.work_through(self.untried(likely))
+        baseline = self.baseline(self.budget / EARLY_BASELINE) if finished else None
+        finished = finished and self.work_through(self.candidates(seeds, deep=False))
         if finished:
-            self.work_through(starts, deep=True)
+            self.work_through(self.candidates(starts, deep=True))
         winner = self.final(incumbent)
 
         favourite = self.trials.get(starts[0])
         if favourite and favourite.outcome in ("failed", "inaccurate"):
             logger.warning("%s, usually the fastest, was rejected: %s", favourite.solver, favourite.reason)
         # Neither a slow compiler nor a broken one may fix a slow plan for good.
-        provisional = any(each not in self.trials for each in likely) or self.trials[starts[0]].outcome == "failed"
+        provisional = any(self.untried(likely)) or (favourite is not None and favourite.outcome == "failed")
         shortcut = self.wants_shortcut(winner)
-        baseline = self.baseline(starts) or (previous.baseline if previous and self.continues(previous) else None)
+        baseline = baseline or self.baseline() or (previous.baseline if previous and self.continues(previous) else None)
         return Plan.model_validate(
             self.trials[winner].model_dump()
             | {
@@ -212,26 +215,27 @@ class _Search:
 
         A plan made ahead of time has met its chief rivals, and each resumed search gets further than the last.
         """
-        untried = [solver for solver in likely if solver not in self.trials]
+        untried = list(self.untried(likely))
         kernels = [solver for solver in likely if isinstance(solver, KernelSolver)]
         rivals = kernels + [solver for solver in likely if solver.name in LIBRARIES][:1]
         return [
             solver for solver in untried if (self.insist and solver in rivals) or (resumed and solver is untried[0])
         ]
 
-    def work_through(self, starts: list[Solver], deep: bool) -> bool:
+    def work_through(self, candidates: Iterable[Solver]) -> bool:
         """Whether there was time for all of the candidates."""
-        for solver in self.candidates(starts, deep):
+        for solver in candidates:
             if self.is_out_of_time(solver):
                 return False
             self.attempt(solver)
         return True
 
+    def untried(self, solvers: list[Solver]) -> Iterator[Solver]:
+        return (solver for solver in solvers if solver not in self.trials and solver.supports(self.problem))
+
     def candidates(self, starts: list[Solver], deep: bool) -> Iterator[Solver]:
         """Untried settings. Each is chosen when the one before it has been measured."""
-        for solver in starts:
-            if solver not in self.trials and solver.supports(self.problem):
-                yield solver
+        yield from self.untried(starts)
         finished: set[type[Solver]] = set()
         while start := next((each for each in self.promising() if type(each) not in finished), None):
             try:
@@ -347,14 +351,12 @@ class _Search:
         on_dense = self.race(entrants)
         return on_dense is not None and median(on_dense[1]) <= SHORTCUT_COST * median(on_dense[0])
 
-    def baseline(self, starts: list[Solver]) -> Baseline | None:
-        """The fastest bare library, or None if the time left cannot show which that is."""
+    def baseline(self, limit: float = math.inf) -> Baseline | None:
+        """The fastest bare library, or None if calls of `limit` seconds in the time left cannot show which it is."""
         self.report("the baseline")
         best = None
-        for solver in sorted(
-            (each for each in starts if each.name in LIBRARIES), key=lambda each: LIBRARIES.index(each.name)
-        ):
-            affordable = (self.budget - self.elapsed) / 3
+        for solver in supporting(self.problem):
+            affordable = min((self.budget - self.elapsed) / 3, limit)
             if affordable <= 0:
                 return None
             try:
