@@ -169,6 +169,7 @@ def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
         CHUNK=chunk,
         STAGES=stages,
         num_stages=stages,
+        num_warps=schedule.product_warps(),
     )
     return panels
 
@@ -188,7 +189,7 @@ def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, ch
         SLAB=slab,
         CHUNK=chunk,
         STAGES=stages,
-        num_warps=warps,
+        num_warps=schedule.product_warps(warps),
         num_stages=stages,
     )
     schedule.launch(_restore, (batch.padded // HALF.value, batch.size), work, batch.order, batch.place, *output)

@@ -100,7 +100,13 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
     arrays = (batch.work.view(part), schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
     leaves = (tables, stride, arrays[(top - first) % 2], padded)
-    schedule.launch(_leaves, (padded // LEAF.value, size), *leaves, maxnreg=128 if part == torch.float16 else 255)
+    schedule.launch(
+        _leaves,
+        (padded // LEAF.value, size),
+        *leaves,
+        num_warps=schedule.product_warps(),
+        maxnreg=128 if part == torch.float16 else None,
+    )
     for level in range(first, top):
         half = 1 << level
         tile = min(half, entries if half >= 512 and schedule.hardware.wide_tiles else min(entries, 128))
@@ -112,5 +118,6 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
             VECTORS=LEAF.value,
             ENTRIES=tile,
             POLES=128 // schedule.dtype.itemsize,
+            num_warps=schedule.product_warps(),
             num_stages=schedule.hardware.stages(deep=tile <= 128),
         )

@@ -132,6 +132,6 @@ def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int
         N=padded,
         LEVELS=top,
         VECTORS=vectors,
-        num_warps=warps,
-        maxnreg=REGISTERS.get(padded * schedule.dtype.itemsize * warps, 255),
+        num_warps=schedule.product_warps(warps),
+        maxnreg=REGISTERS.get(padded * schedule.dtype.itemsize * warps),
     )

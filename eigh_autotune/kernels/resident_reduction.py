@@ -6,11 +6,8 @@ eliminates the last block of rows (see `reflector.py`), so the next one fits mor
 
 A step is a chain of delays with one exchange in it. To shorten the chain, the tiles lag one reflector behind: they
 multiply x by their stale contents, send the products, and catch up while the messages travel. Receivers correct what
-they get by the reflector (v, w) that the tiles lacked, as LAPACK's blocked reduction does.
-
-A box (see `mailbox.py`) is a list of lines of TILE words. Block i has BOUND + 1 lines: its part of A x from each
-block column, then its part of the row a. The scalar lines follow. Each is cut into groups of 16 words, and a scalar
-is the sum of its groups over those lines; the last group holds single words instead.
+they get by the reflector (v, w) that the tiles lacked, as LAPACK's blocked reduction does. `messages.py` lists
+what they send.
 """
 
 import triton
@@ -23,14 +20,11 @@ from eigh_autotune.kernels.mailbox import (
     FIRST_TURN,
     PATIENCE,
     gathered,
-    is_warp_waiting,
     open_box,
-    poll,
     send,
-    thread_index,
     word,
 )
-from eigh_autotune.kernels.numbers import by_width, real_type
+from eigh_autotune.kernels.messages import AX, SINGLES, TILE, VX, WX, XX, box_words, own_words, receive, send_row
 from eigh_autotune.kernels.reflector import extend, reflector, tile_position
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import FAILED, Batch
@@ -39,39 +33,24 @@ from eigh_autotune.kernels.tiles import (
     add_shares,
     by_column,
     by_row,
-    by_thread_row,
     down_shares,
     indices,
     line_layout,
     load_tile,
-    only,
+    pick,
     reflected,
     shared,
     shared_shares,
 )
 
-TILE = gl.constexpr(128)
 BOUNDS = (4, 8, 16, 28)  # One variant serves all block counts up to its bound.
 STEP_TIMES = {1: 1.0, 2: 1.3, 3: 1.85}  # Relative, by the tiles that share a processor.
-# Groups 0 to 2 hold x'A x, a word for each tile. These have a word for each block: x'x, v'x, w'x and a'x.
-XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
-SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
 
 
 @gluon.constexpr_function
 def _sum_layout(warps: int) -> gl.BlockedLayout:
     """A row to a warp."""
     return gl.BlockedLayout([1, warps], [1, 32], [warps, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def _scalar_lines(bound: int) -> int:
-    return -(-bound * (bound + 1) // 96)
-
-
-@gluon.constexpr_function
-def _box_words(bound: int) -> int:
-    return (bound * (bound + 1) + _scalar_lines(bound)) * 128
 
 
 @gluon.jit
@@ -88,10 +67,8 @@ def _stacked(form: gl.tensor, xx: gl.tensor, vx: gl.tensor, wx: gl.tensor) -> gl
     """Four rows with a term from each thread. Threads past TILE hold copies of the last three, which do not count."""
     WARPS: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([4, 1], [1, 32], [1, WARPS], [1, 0])
-    row, thread = (
-        gl.arange(0, 4, gl.SliceLayout(1, layout))[:, None],
-        gl.arange(0, 32 * WARPS, gl.SliceLayout(0, layout)),
-    )
+    row = gl.arange(0, 4, gl.SliceLayout(1, layout))[:, None]
+    thread = gl.arange(0, 32 * WARPS, gl.SliceLayout(0, layout))
     terms = gl.where(row == 1, _spread(xx, layout), gl.where(row == 2, _spread(vx, layout), _spread(wx, layout)))
     form = gl.convert_layout(form, gl.SliceLayout(0, layout), assert_trivial=True)[None, :]
     return gl.where(row == 0, form, gl.where(thread[None, :] < TILE, terms, 0.0))
@@ -107,93 +84,10 @@ def _spread(line: gl.tensor, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _pick(x: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr = 1) -> gl.tensor:
-    """Sums a few of the eight entries along the last axis, which lie in one thread."""
-    layout: gl.constexpr = x.type.layout
-    if len(x.shape) == 1:
-        index = gl.arange(0, 8, layout)
-    else:
-        index = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(0, layout)))[None, :][None, :, :]
-    return gl.sum(only(x, (index >= FIRST) & (index < FIRST + COUNT)), len(x.shape) - 1)
-
-
-@gluon.jit
-def _send_row(
-    line: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, FIRST: gl.constexpr = 0, COUNT: gl.constexpr = 8
-) -> None:
-    """Registers cannot be indexed, so branches find the row among the eight of each thread."""
-    if COUNT == 1:
-        entries = _pick(by_thread_row(m), FIRST)
-        layout: gl.constexpr = entries.type.layout
-        owner = gl.arange(0, 16, gl.SliceLayout(1, layout))[:, None] == (row >> 2 & 15)
-        columns = gl.arange(0, TILE, gl.SliceLayout(0, layout))[None, :]
-        send(line + columns, entries, tag, owner, by_width(m.dtype, 4, 2))
-    elif row & (64 if COUNT == 8 else COUNT // 2) == 0:
-        _send_row(line, tag, row, m, FIRST, COUNT // 2)
-    else:
-        _send_row(line, tag, row, m, FIRST + COUNT // 2, COUNT // 2)
-
-
-@gluon.jit
-def _poll_block(
-    lines: gl.tensor, blocks: gl.tensor, tag: gl.tensor, late: gl.tensor, BOUND: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This thread's entries of A x and of a."""
-    a, late = poll(lines + BOUND * TILE, tag, True, late)
-    y, late = poll(lines, tag, True, late)
-    for j in gl.static_range(1, BOUND):
-        part, late = poll(lines + j * TILE, tag, True if j < 2 or (BOUND > 4 and 2 * j <= BOUND) else j < blocks, late)
-        y += part
-    return y, a, late
-
-
-@gluon.jit
-def _own_words(bi: gl.tensor, bj: gl.tensor, blocks: gl.tensor, BOUND: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Where this thread polls in a box: in blocks i and j, and in how many scalar lines. One thread takes a's entry at
-    alpha, which comes with the row a and moves with each step."""
-    t = thread_index() & (TILE - 1)
-    group = t >> 4
-    forms, sums = gl.cdiv(blocks * (blocks + 1) // 2 - t, 48), gl.cdiv(blocks - (t & 15), 16)
-    lines = gl.where(group < XX, forms, gl.where(group < SINGLES, sums, (t & 15 < 4).to(gl.int32)))
-    moving = t == 16 * SINGLES + 3
-    scalar = gl.where(moving, (blocks * (BOUND + 1) - 1) * TILE, BOUND * (BOUND + 1) * TILE + t)
-    return bi * (BOUND + 1) * TILE + t, bj * (BOUND + 1) * TILE + t, scalar, moving.to(gl.int32), lines
-
-
-@gluon.jit
-def _receive(
-    Mail: gl.tensor,
-    box: gl.tensor,
-    tag: gl.tensor,
-    own: gl.tuple,
-    blocks: gl.tensor,
-    edge: gl.tensor,
-    patience: gl.tensor,
-    BOUND: gl.constexpr,
-) -> tuple[gl.tuple, gl.tensor]:
-    """Waits for this thread's words: (yi, ai, yj, aj, scalar part). Once out of patience it never waits again."""
-    in_i, in_j, in_scalars, moving, lines = own
-    Bi, Bj, Scalars = word(Mail, box + in_i), word(Mail, box + in_j), word(Mail, box + in_scalars + moving * edge)
-    zero = (tag * 0).to(real_type(tag.dtype))
-    yi, ai, yj, aj, scalar = zero, zero, zero, zero, zero
-    polls, waiting = 0, True
-    while waiting:
-        yi, ai, late = _poll_block(Bi, blocks, tag, tag * 0, BOUND)
-        yj, aj, late = _poll_block(Bj, blocks, tag, late, BOUND)
-        scalar, late = poll(Scalars, tag, lines > 0, late)
-        for line in gl.static_range(1, _scalar_lines(BOUND)):
-            part, late = poll(Scalars + line * TILE, tag, line < lines, late)
-            scalar += part
-        polls += 1
-        waiting = is_warp_waiting(late) & (polls < patience)
-    return (yi, ai, yj, aj, scalar), gl.where(polls < patience, patience, 0)
-
-
-@gluon.jit
-def _caught_up(y: gl.tensor, a: gl.tensor, V: gl.tensor, W: gl.tensor, lag: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+def _caught_up(y: gl.tensor, a: gl.tensor, v: gl.tensor, w: gl.tensor, lag: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     """A x and a as they are after the reflector (v, w), from their stale values."""
     vx, wx, v_alpha, w_alpha = lag
-    return y - V * wx - W * vx, a - V * w_alpha - W * v_alpha
+    return y - v * wx - w * vx, a - v * w_alpha - w * v_alpha
 
 
 @gluon.jit(do_not_specialize=["batch", "top"])
@@ -231,9 +125,9 @@ def _eliminate(
     sum_slot = gl.where(warp == 0, tile_slot, block_slot + 16 * (warp - 1 + XX))
     row_line = (bj * (BOUND + 1) + BOUND) * TILE
     yi_slot, yj_slot = (bi * (BOUND + 1) + bj) * TILE + t, (bj * (BOUND + 1) + bi) * TILE + t
-    own = _own_words(bi, bj, blocks, BOUND)
-    at_i, at_j = ti - stop, tj - stop  # Entry k - 1 is `edge` from `stop`.
-    turn, patience = FIRST_TURN + 0 * top, PATIENCE + 0 * top
+    own = own_words(bi, bj, blocks, BOUND)
+    at_i, at_j = ti - stop, tj - stop  # These equal `edge` at alpha.
+    turn, patience = gl.to_tensor(FIRST_TURN), gl.to_tensor(PATIENCE)
 
     for b in range(team, batch, gl.num_programs(0) // tiles):
         A = Work + N.to(gl.int64) * N * b
@@ -244,14 +138,14 @@ def _eliminate(
         vi = gl.zeros([TILE], real, flat)
         wi, vj, wj = vi, vi, vi
         if last:
-            box, tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
-            _send_row(word(Mail, box + row_line), tag, top - 1 - stop, m)
+            box, tag = open_box(team, turn, box_words(BOUND), Mail.dtype.element_ty)
+            send_row(word(Mail, box + row_line), tag, top - 1 - stop, m)
         tl.debug_barrier()  # Or the compiler puts one into every step, to guard the last matrix's final loads.
 
         d, e = vi, vi
         for done in range(top - stop):
             edge = top - 1 - stop - done
-            box, tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
+            box, tag = open_box(team, turn, box_words(BOUND), Mail.dtype.element_ty)
             turn += 1
             xi, xj = gl.where(at_i < edge, row_i, 0.0), gl.where(at_j < edge, row_j, 0.0)
             Xi.store(xi)
@@ -281,10 +175,10 @@ def _eliminate(
             if done > 0:  # At first there is no lag. The branch also keeps this work behind the sends.
                 m = reflected(m, Vi, Wi, Vj, Wj)
             if last & (edge > 0):
-                next_box, next_tag = open_box(team, turn, _box_words(BOUND), Mail.dtype.element_ty)
-                _send_row(word(Mail, next_box + row_line), next_tag, edge - 1, m)
+                next_box, next_tag = open_box(team, turn, box_words(BOUND), Mail.dtype.element_ty)
+                send_row(word(Mail, next_box + row_line), next_tag, edge - 1, m)
 
-            got, patience = _receive(Mail, box, tag, own, blocks, edge, patience, BOUND)
+            got, patience = receive(Mail, box, tag, own, blocks, edge, patience, BOUND)
             xi, vi, wi = Xi.load(flat), Vi.load(flat), Wi.load(flat)  # Rather than hold them in registers.
             xj, vj, wj = Xj.load(flat), Vj.load(flat), Wj.load(flat)
             scalars = gathered(got[4], t)
@@ -292,10 +186,10 @@ def _eliminate(
             Sums.store(gl.sum(scalars.reshape([8, 16]), 1))
             totals = Sums.load(line_layout(WARPS, 8))
             words = Singles.slice(16 * SINGLES, 8).load(line_layout(WARPS, 8))
-            vx, wx, v_alpha, w_alpha = _pick(totals, VX), _pick(totals, WX), _pick(words, 1), _pick(words, 2)
+            vx, wx, v_alpha, w_alpha = pick(totals, VX), pick(totals, WX), pick(words, 1), pick(words, 2)
             lag = (vx, wx, v_alpha, w_alpha)
-            ax, corner = _caught_up(_pick(totals, AX), _pick(words, 3), v_alpha, w_alpha, lag)
-            beta, step = reflector(_pick(words, 0), _pick(totals, XX), _pick(totals, 0, XX) - 2 * vx * wx, ax, corner)
+            ax, corner = _caught_up(pick(totals, AX), pick(words, 3), v_alpha, w_alpha, lag)
+            beta, step = reflector(pick(words, 0), pick(totals, XX), pick(totals, 0, XX) - 2 * vx * wx, ax, corner)
             yi, ai = _caught_up(gathered(got[0], t), gathered(got[1], t), vi, wi, lag)
             yj, aj = _caught_up(gathered(got[2], t), gathered(got[3], t), vj, wj, lag)
             vi, wi, row_i = extend(step, xi, yi, ai, at_i == edge)
@@ -333,7 +227,7 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
         tiles, bound = blocks * (blocks + 1) // 2, min(bound for bound in BOUNDS if bound >= blocks)
         teams, sharing = _teams(batch.size, tiles, schedule.hardware.processors, occupancy)
         launches.append((top, tiles, teams, sharing, bound, words))
-        words += BOXES.value * teams * _box_words(bound)
+        words += BOXES.value * teams * box_words(bound)
         top = (blocks - 1) * TILE.value
     if not launches:
         return

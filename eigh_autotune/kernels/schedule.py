@@ -107,6 +107,12 @@ class Schedule:
         self.workspace += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return buffer
 
+    def product_warps(self, warps: int = 4) -> int:
+        """For a kernel with products. On sm_100, given 4 or 8 warps, Triton 3.6 fails to compile those of fp64."""
+        return (
+            16 if warps >= 4 and self.dtype == torch.float64 and self.hardware.capability // 10 in (10, 11) else warps
+        )
+
     @contextmanager
     def stage(self, name: str, lane: Lane = Lane.MAIN) -> Iterator[None]:
         """Names the launches inside, for profiles, and gives them their lane."""

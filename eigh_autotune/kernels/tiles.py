@@ -77,6 +77,17 @@ def only(x: gl.tensor, chosen: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pick(x: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr = 1) -> gl.tensor:
+    """Sums a few of the eight entries along the last axis, which lie in one thread."""
+    layout: gl.constexpr = x.type.layout
+    if len(x.shape) == 1:
+        index = gl.arange(0, 8, layout)
+    else:
+        index = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(0, layout)))[None, :][None, :, :]
+    return gl.sum(only(x, (index >= FIRST) & (index < FIRST + COUNT)), len(x.shape) - 1)
+
+
+@gluon.jit
 def by_thread_row(m: gl.tensor) -> gl.tensor:
     """[row of threads, column, row within the thread]."""
     HEIGHT: gl.constexpr = m.shape[0]
