@@ -10,6 +10,7 @@ import ast
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -76,12 +77,15 @@ def fault(index: int) -> str | None:
     """Why a variant could not run on its card, if anything."""
     variant = _variants[index]
     card, team = CARDS[variant.capability], _teams[variant]
-    try:
-        needs = variant.compile().metadata
-    except Exception as error:
-        while error.__cause__:
-            error = error.__cause__
-        return f"{type(error).__name__}: {str(error).strip()[-400:]}"
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())  # A failing pass prints the whole module, from C++.
+        try:
+            needs = variant.compile().metadata
+        except Exception as error:
+            while error.__cause__:
+                error = error.__cause__
+            log.seek(0)
+            return f"{type(error).__name__}: {str(error).strip()[-400:]} {log.readline().strip()[:200]}"
     if needs.shared > card.shared_memory:
         return f"needs {needs.shared} bytes of shared memory, and a program gets {card.shared_memory}"
     if (needs.tmem_size or 0) > TENSOR_COLUMNS:
