@@ -7,16 +7,20 @@ from eigh_autotune.accuracy import parts
 from eigh_autotune.problem import Solution
 
 
-def find(a: Tensor, upper: bool) -> tuple[Tensor, int]:
-    """A mask of the matrices whose triangle is finite and diagonal, and their number.
+def find(a: Tensor, upper: bool) -> tuple[Tensor | None, int]:
+    """A mask of the matrices whose triangle is finite and diagonal, and their number; no mask if there are none.
 
-    The entries beside the diagonal rule out nearly every other matrix, so dense input costs O(n) and one wait.
+    One entry rules out a dense matrix, so dense input costs one launch and one wait. The other entries beside the
+    diagonal rule out most of the rest.
     """
     batch, n, _ = a.shape
-    coupled = a.diagonal(1 if upper else -1, 1, 2).any(1)
+    beside = a.diagonal(1 if upper else -1, 1, 2)
+    if n > 1 and beside[:, 0].all():
+        return None, 0
+    coupled = beside.any(1)
     left = batch - int(coupled.sum())
     if left == 0:
-        return ~coupled, 0
+        return None, 0
     if left == batch:
         mask = torch.cat([_is_diagonal(a[part], upper) for part in parts(batch, n)])
     else:

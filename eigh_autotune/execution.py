@@ -42,7 +42,7 @@ class Executor:
         """Ascending values and column-major vectors of `a`, (batch, n, n) with any strides. Waits for the device."""
         if self.diagonal_shortcut:
             mask, count = diagonal.find(a, upper)
-            if count:
+            if mask is not None and count:
                 return self._around_diagonals(a.detach(), upper, mask, count)
         if self._short_path is not None:
             try:
