@@ -33,7 +33,8 @@ HALF = tl.constexpr(64)
 def _panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
     """V, Y and their width."""
     panels = tl.cdiv(n - 1, PANEL)
-    V = row_start(Panels, b * (panels * (panels + 1) + 1) + p * (p + 1), PANEL * PANEL)
+    squares = panels * (panels + 1) + (panels * PANEL < N).to(tl.int32)
+    V = row_start(Panels, b * squares + p * (p + 1), PANEL * PANEL)
     width = tl.multiple_of(tl.where(p == panels - 1, N, (p + 1) * PANEL), HALF)
     return V, row_start(V, PANEL, width), width
 
@@ -156,7 +157,8 @@ def _restore(
 def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
     """Moves the reflectors out of `batch.work` and into panels."""
     count = triton.cdiv(batch.n - 1, PANEL.value)
-    panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1) + 1, PANEL.value**2)
+    squares = count * (count + 1) + (count * PANEL.value < batch.padded)
+    panels = schedule.reserve(schedule.dtype, batch.size, squares, PANEL.value**2)
     panels = panels.view(part_type(schedule.dtype))
     chunk, stages = 128 // schedule.dtype.itemsize, schedule.hardware.stages(deep=True)
     schedule.launch(
