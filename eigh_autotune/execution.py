@@ -53,6 +53,15 @@ class Executor:
                 return (values, vectors) if info is None else self.finish(a, upper, Solution(values, vectors, info))
         return self.finish(a, upper, self._run(a, upper, wait=True))
 
+    def one(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None]:
+        """A call for one matrix, (n, n). Optimizers make one per layer, so the short path spares them three views."""
+        if self._short_path is not None and not self.diagonal_shortcut:
+            values, vectors, info = self._short_path(a, upper)
+            if info is None:
+                return values, vectors
+        values, vectors = self(a.unsqueeze(0), upper)
+        return values.squeeze(0), vectors if vectors is None else vectors.squeeze(0)
+
     def launch(self, a: Tensor, upper: bool = False) -> Solution:
         """Queues the work and adds no wait to the solver's own. Where `info` is 0 the result is final."""
         return self._run(a, upper, wait=False)

@@ -92,21 +92,19 @@ def _solve(
         raise refuse_capture()
     shape = a.shape
     n = shape[-1]
-    flat = a if len(shape) == 3 else a.unsqueeze(0) if len(shape) == 2 else a.reshape(-1, n, n)
-    batch = shape[0] if flat is a else flat.shape[0]
+    flat = a if len(shape) == 3 or (wait and len(shape) == 2) else a.reshape(-1, n, n)
+    batch = 1 if len(shape) == 2 else shape[0] if flat is a else flat.shape[0]
     problem = tuple.__new__(Problem, (a.device, a.dtype, batch, n, vectors, accuracy))  # Skips a Python frame.
     # A search and a library both wait for the device, so a call that must not is dispatched as under capture.
     queue_only = capturing or (not wait and solver is None and _can_be_queued(problem) and not is_off())
     executor = dispatch.executor(problem, solver, queue_only)
     if wait:
-        values, q = executor(flat, upper)
+        values, q = executor.one(a, upper) if len(shape) == 2 else executor(flat, upper)
         info = None
     else:
         values, q, info = executor.launch(flat, upper)
     if flat is a:
         return values, q, info
-    if len(shape) == 2:  # Quicker than `view`, for the optimizers that call once per layer.
-        return values.squeeze(0), q if q is None else q.squeeze(0), info if info is None else info.squeeze(0)
     return values.view(shape[:-1]), q if q is None else q.view(shape), info if info is None else info.view(shape[:-2])
 
 

@@ -102,6 +102,7 @@ class KernelRunner:
         """The short path for a whole, small batch, where every torch call counts. `info` is None if all is well.
 
         It waits only until `info` is known. Like any torch result, the outputs may still be in the stream's queue.
+        A batch of one may come without its first dimension, and so do its outputs then.
         """
         device, _, batch, n, wants_vectors, _ = self._problem
         info = _host_info.tensor
@@ -110,8 +111,9 @@ class KernelRunner:
         watched = _host_info.bytes[: 4 * batch]
         watched[:] = self._all_pending
         program = self._program(batch)
-        values = program.empty((batch, n), (n, 1))
-        vectors = program.empty((batch, n, n), (n * n, 1, n)) if wants_vectors else None
+        skip = 3 - a.dim()
+        values = program.empty((batch, n)[skip:], (n, 1)[skip:])
+        vectors = program.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:]) if wants_vectors else None
         solved = False
         try:
             program(*_row_major(a, upper), values, vectors, info)

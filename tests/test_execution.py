@@ -252,6 +252,8 @@ def launches(monkeypatch):
 
     def program(solver, problem):
         def run(a, upper, values, vectors, info):
+            if a.dim() == 2:
+                a, values, vectors = a[None], values[None], vectors[None]
             assert a.is_contiguous() and len(a) == problem.batch and vectors.mT.is_contiguous()
             seen.append(a)
             solution = Executor(Torch(), problem).launch(a, upper)
@@ -283,6 +285,20 @@ def test_a_kernels_info_leads_to_errors_and_second_solves(launches, monkeypatch,
         run(a)
     assert_solves(Case.of(a.triu() + a.triu(1).mT), *run(a, upper=True))
     assert run.fallbacks == 1
+
+
+def test_one_matrix_needs_no_batch_dimension(launches):
+    a = generate("dense(0)", 1, 5)
+    run = Executor(Emulated(name="emulated"), Problem(CPU, a.dtype, 1, 5))
+    for corner in (1, 7):  # The second is solved again.
+        a[0, 0, 0] = corner
+        values, vectors = run.one(a[0], False)
+        assert_solves(Case.of(a), values[None], vectors.mT.reshape(1, 5, 5).mT)
+        assert vectors.stride() == (1, 5)
+    assert run.fallbacks == 1
+    a[0, 2, 1] = torch.nan
+    with pytest.raises(torch.linalg.LinAlgError):
+        run.one(a[0], False)
 
 
 def test_a_kernel_reads_column_major_input_in_place(launches):

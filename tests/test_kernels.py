@@ -176,9 +176,11 @@ def test_the_reductions_hand_over_at_any_row(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "dtype"), [(1025, SINGLE), (2049, SINGLE), (3600, SINGLE), (2048, DOUBLE)])
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(1025, SINGLE), (2049, SINGLE), (3072, SINGLE), (3600, SINGLE), (2048, DOUBLE)]
+)
 def test_large_matrices_meet_the_gate(n, dtype):
-    assert_meets_gate(case(n, dtype, GPU, ("dense(0)", "clustered", "scattered")))
+    assert_meets_gate(case(n, dtype, GPU, ("dense(0)", "dense(12)", "geometric", "clustered", "scattered")))
 
 
 @pytest.mark.gpu

@@ -15,6 +15,8 @@ from eigh_autotune.kernels.split import SCALE, accumulate, load_split, part_type
 from eigh_autotune.kernels.state import Batch
 from eigh_autotune.kernels.tables import CAUCHY, FIELDS, NORM, ROOT, levels, load_pair, reals
 
+RUN = tl.constexpr(256)  # Poles that the tensor cores sum by themselves; see `accumulate`.
+
 
 @triton.jit
 def _roots(Level: tl.tensor, N: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...]:
@@ -62,6 +64,27 @@ def _completed(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sum_over(
+    Level: tl.tensor,
+    Children: tl.tensor,
+    N: tl.tensor,
+    half: tl.tensor,
+    roots: tl.tuple,
+    entries: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    POLES: tl.constexpr,
+) -> tl.tensor:
+    """What the poles from `first` to `end` add to a tile."""
+    total = tl.zeros([roots[0].shape[0], entries.shape[0]], roots[1].dtype)
+    for first_pole in range(first, end, POLES):
+        k = first_pole + tl.arange(0, POLES)
+        factor = split(_factor_tile(Level, N, roots, k))
+        total = _completed(accumulate(factor, load_split(Children, k, entries, half), total))
+    return total
+
+
+@triton.jit
 def _merge(
     Levels: tl.tensor,
     stride: tl.tensor,
@@ -72,6 +95,7 @@ def _merge(
     VECTORS: tl.constexpr,
     ENTRIES: tl.constexpr,
     POLES: tl.constexpr,
+    IN_RUNS: tl.constexpr,
 ) -> None:
     """One tile of a group's eigenvectors. Its entries lie in one child, whose poles it sums over."""
     b, width = tl.program_id(1).to(tl.int64), tl.multiple_of(tl.minimum(2 * half, N), LEAF)
@@ -84,18 +108,22 @@ def _merge(
         i, j = first_entry + tl.arange(0, ENTRIES), first_vector + tl.arange(0, VECTORS)
         roots = _roots(Level, N, j)
         total = tl.zeros([VECTORS, ENTRIES], real_type(Levels.dtype.element_ty))
-        for first_pole in range(child, tl.minimum(child + half, N), POLES):
-            k = first_pole + tl.arange(0, POLES)
-            factor = split(_factor_tile(Level, N, roots, k))
-            total = _completed(accumulate(factor, load_split(Children, k, i - child, half), total))
+        end = tl.minimum(child + half, N)
+        if IN_RUNS:
+            for first in range(child, end, RUN):
+                total += _sum_over(
+                    Level, Children, N, half, roots, i - child, first, tl.minimum(first + RUN, end), POLES
+                )
+        else:
+            total = _sum_over(Level, Children, N, half, roots, i - child, child, end, POLES)
         vectors = split(total * (1.0 / SCALE))
         store_split(row_start(Out, b * N, width), j, i - start, width, vectors, (i < N)[None, :])
 
 
-def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, entries: int) -> None:
-    """Leaves the eigenvectors in `batch.work`, split. Wide tiles of `entries` share the cost of making U."""
+def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> None:
+    """Leaves the eigenvectors in `batch.work`, split."""
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
-    part, entries = part_type(schedule.dtype), entries * 4 // schedule.dtype.itemsize
+    part = part_type(schedule.dtype)
     # The levels take turns with two arrays, so that the last one writes to `work`.
     arrays = (batch.work.view(part), schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
@@ -109,7 +137,7 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
     )
     for level in range(first, top):
         half = 1 << level
-        tile = min(half, entries if half >= 512 and schedule.hardware.wide_tiles else min(entries, 128))
+        tile = min(half, 128)  # Wide tiles share the cost of making U.
         schedule.launch(
             _merge,
             (triton.cdiv(padded, tile) * min(2 * half, padded) // LEAF.value, size),
@@ -117,7 +145,8 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
             *(arrays[(top - level) % 2], arrays[(top - level - 1) % 2], padded, half),
             VECTORS=LEAF.value,
             ENTRIES=tile,
+            IN_RUNS=half > RUN.value and part == torch.float16,
             POLES=128 // schedule.dtype.itemsize,
             num_warps=schedule.product_warps(),
-            num_stages=schedule.hardware.stages(deep=tile <= 128),
+            num_stages=schedule.hardware.stages(deep=True),
         )

@@ -214,14 +214,6 @@ def find_roots(
 
 
 @triton.jit
-def _quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Gives exactly 1 for a = b: a cluster repeats one quotient, whose error would add up."""
-    inverse = divide(1.0, b)
-    rough = a * inverse
-    return tl.fma(tl.fma(-rough, b, a), inverse, rough)
-
-
-@triton.jit
 def recompute_z(
     Level: tl.tensor,
     Coupling: tl.tensor,
@@ -232,7 +224,11 @@ def recompute_z(
     half: tl.tensor,
     UNROLL: tl.constexpr,
 ) -> None:
-    """z_i^2 is proportional to prod_j (root_j - p_i) / prod_{j != i} (p_j - p_i)."""
+    """z_i^2 is proportional to prod_j (root_j - p_i) / prod_{j != i} (p_j - p_i).
+
+    A far cluster gives thousands of nearly equal ratios near 1, whose rounding errors would all add up. Such ratios are
+    multiplied by way of their excess over 1, which keeps its relative accuracy.
+    """
     real: tl.constexpr = Coupling.dtype.element_ty
     Secular, Root = Level + SECULAR * N, Level + ROOT * N
     rank = tl.load(Level + RANK * N + row)
@@ -240,11 +236,18 @@ def recompute_z(
     product = tl.full(row.shape, 1.0, real)
     for k in range(0, size, UNROLL):
         poles, roots = Secular + 2 * (start + k), Root + 2 * (start + k)
+        growth = tl.zeros_like(product)
         for u in tl.static_range(UNROLL):
             other = load_pair(poles, u)[0]
             origin, offset = load_pair(roots, u)
-            ratio = _quotient((origin - pole).to(real) + offset, (other - pole).to(real))
-            product = tl.where(other != pole, product * ratio, product)
+            inverse = divide(1.0, (other - pole).to(real))
+            excess = ((origin - other).to(real) + offset) * inverse  # The ratio, less 1.
+            far = tl.abs(excess) < 1 / 16
+            growth = tl.where(far, growth + excess + growth * excess, growth)
+            product = tl.where(
+                far | (other == pole), product, product * (((origin - pole).to(real) + offset) * inverse)
+            )
+        product += product * growth
     # By interlacing the partial products stay in range, provided this factor comes last.
     origin, offset = load_pair(Root, rank)
     z = tl.sqrt(product * ((origin - pole).to(real) + offset))

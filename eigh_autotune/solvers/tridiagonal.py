@@ -25,7 +25,6 @@ class Tridiagonal(KernelSolver):
     overlap: bool = True  # Prepare the back-transformation beside the search for eigenvalues.
     slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
-    entries: Literal[128, 256] = 256  # Width of a tile of the larger merges' products.
 
     def supports(self, problem: Problem) -> bool:
         return problem.n <= LARGEST and super().supports(problem)
@@ -50,7 +49,6 @@ class Tridiagonal(KernelSolver):
             "slab": n > FUSED and vectors,
             "overlap": n > FUSED and vectors,
             "chunk": n > FUSED and vectors,
-            "entries": n > 512 and vectors,
         }
         drawn = {
             knob: trial.suggest_categorical(knob, get_args(cls.model_fields[knob].annotation) or (False, True))
@@ -81,7 +79,7 @@ class Tridiagonal(KernelSolver):
             tables, stride = eigenvalues.find_values(schedule, batch)
         if problem.vectors:
             with schedule.stage("eigenvectors", Lane.JOINED):
-                eigenvectors.find_vectors(schedule, batch, tables, stride, self.entries)
+                eigenvectors.find_vectors(schedule, batch, tables, stride)
             with schedule.stage("back-transformation"):
                 back_transform.apply_panels(schedule, batch, panels, self.slab, self.chunk)
         return schedule
