@@ -100,7 +100,8 @@ def fault(index: int) -> str | None:
 def never_reached(kernels: Iterable[JITFunction]) -> set[JITFunction]:
     """The package's jit functions that are neither among these kernels nor named, at any depth, by one of them."""
     found = walk_packages(eigh_autotune.__path__, "eigh_autotune.")
-    modules = [import_module(each.name) for each in found if not each.name.endswith("__main__")]
+    # `program` holds no kernel, and imports only under a CUDA build of torch.
+    modules = [import_module(each.name) for each in found if not each.name.endswith((".__main__", ".program"))]
     left = {each for module in modules for each in vars(module).values() if isinstance(each, JITFunction)}
     waiting = list(kernels)
     while waiting:
