@@ -46,9 +46,10 @@ def make_plan(problem, solver=None, **changes):
 
 def use_solvers(monkeypatch, *kinds):
     """Leaves the package with `torch` and these."""
-    for name in set(BY_NAME) - {"torch"}:
+    torch_solver = BY_NAME["torch"]
+    for name in reversed(list(BY_NAME)):  # Undoing this restores their order, which searches follow.
         monkeypatch.delitem(BY_NAME, name)
-    for kind in kinds:
+    for kind in (torch_solver, *kinds):
         monkeypatch.setitem(BY_NAME, kind.model_fields["name"].default, kind)
 
 

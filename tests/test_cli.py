@@ -277,7 +277,7 @@ def test_commands_as_people_guess_them(tmp_path):
         result = CliRunner().invoke(app, arguments)
         return result.exit_code, result.output
 
-    assert run("LIST", "--Shape", "8x8") == run("list")
+    assert run("LIST", "--Shape", "8x8") == run("list", "--shape", "8x8")
     assert run("tune", "--missed") == run("--missed")
     assert run("--missed")[0] == run("--version")[0] == 0
     status, text = run("show", str(tmp_path))

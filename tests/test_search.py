@@ -353,7 +353,7 @@ def test_all_that_passes_between_search_and_bench_can_be_pickled(monkeypatch):
     use_solvers(monkeypatch)
     plan = search(shape(), 60, bench=Proxy())
     assert plan.baseline is not None
-    assert not plan.rejected
+    assert {trial.outcome for trial in plan.trials} <= {"timed", "dropped"}  # Which of the two depends on the clock.
 
 
 def test_tuning_ignores_and_keeps_the_callers_state(monkeypatch, device):
