@@ -351,9 +351,10 @@ def test_all_that_passes_between_search_and_bench_can_be_pickled(monkeypatch):
             return call
 
     use_solvers(monkeypatch)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # So that no slower rival is dropped by the clock.
     plan = search(shape(), 60, bench=Proxy())
     assert plan.baseline is not None
-    assert {trial.outcome for trial in plan.trials} <= {"timed", "dropped"}  # Which of the two depends on the clock.
+    assert not plan.rejected
 
 
 def test_tuning_ignores_and_keeps_the_callers_state(monkeypatch, device):
