@@ -198,9 +198,6 @@ def memcheck_cases(options: Options) -> Rows:
             problem = Problem(device, dtype, len(families), n, vectors)
             solver = solver or Tridiagonal.default(problem)
             cases.append((solver, problem, solver.schedule(problem, hardware)))
-    for *_, schedule in cases:
-        for launch in schedule.launches:
-            _ = launch.kernel.cache_key  # In one thread, as `Program` does.
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda case: Program(case[-1], device), cases))
 

@@ -1,5 +1,6 @@
 """Compiles the kernels of a schedule for a named architecture. Needs no GPU."""
 
+import ast
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import JITCallable
 
 from eigh_autotune.kernels.schedule import Buffer, Launch, Parameter
 
@@ -31,6 +33,7 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, launch: Launch, capability: int) -> "Variant":
         kernel = launch.kernel
+        _settle_key(kernel)
         multiples = tuple(
             position
             for position, argument in enumerate(launch.arguments)
@@ -47,6 +50,29 @@ class Variant(NamedTuple):
         hints = {(position,): [["tt.divisibility", 16]] for position in self.multiples_of_16}
         source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(self.kernel, signature, constants, hints)
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=options)
+
+
+def _settle_key(function: JITCallable, callers: tuple[str, ...] = ()) -> None:
+    """Works out a function's key in Triton's cache, after those of all the functions that it names.
+
+    Triton 3.6 counts a helper's constants in the caller's key only if the helper was hashed earlier. Left to itself, a
+    process that meets its kernels in another order gets other keys, and compiles what the cache already holds.
+    """
+    name = f"{function.__module__}.{function.__qualname__}"
+    if name in callers:
+        return
+    if function.hash is None:
+        for node in ast.walk(function.parse()):
+            if isinstance(helper := _named(node, function.__globals__), JITCallable):
+                _settle_key(helper, (*callers, name))
+    _ = function.cache_key  # Waits if another thread is working it out.
+
+
+def _named(node: ast.AST, scope: dict[str, Any]) -> object:
+    """What `name` or `module.name` stands for; None for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return getattr(_named(node.value, scope), node.attr, None)
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def _type_name(argument: Buffer | Parameter | int) -> str:

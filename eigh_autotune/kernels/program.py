@@ -29,13 +29,11 @@ class Program:
     """Building one compiles whatever the schedule needs, in parallel."""
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        variants = [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
-        distinct = list(dict.fromkeys(variants))
         with ThreadPoolExecutor() as pool:
             hashing = pool.submit(triton_key)  # Triton hashes its own 400 MB; left alone, every thread would.
             self._current_stream = driver.active.get_current_stream
-            for variant in distinct:
-                _ = variant.kernel.cache_key  # This walks shared helper functions under locks: keep it to one thread.
+            variants = [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
+            distinct = list(dict.fromkeys(variants))
             hashing.result()
             kernels = dict(zip(distinct, pool.map(lambda variant: _load(variant, device), distinct), strict=True))
 
