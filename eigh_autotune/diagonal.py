@@ -7,8 +7,8 @@ from eigh_autotune.accuracy import parts
 from eigh_autotune.problem import Solution
 
 
-def find(a: Tensor, upper: bool) -> tuple[Tensor | None, int]:
-    """A mask of the matrices whose triangle is finite and diagonal, and their number; no mask if there are none.
+def find(a: Tensor, upper: bool) -> tuple[Tensor, int] | None:
+    """A mask of the matrices whose triangle is finite and diagonal, and their number; None if there are none.
 
     One entry rules out a dense matrix, so dense input costs one launch and one wait. The other entries beside the
     diagonal rule out most of the rest.
@@ -16,11 +16,11 @@ def find(a: Tensor, upper: bool) -> tuple[Tensor | None, int]:
     batch, n, _ = a.shape
     beside = a.diagonal(1 if upper else -1, 1, 2)
     if n > 1 and beside[:, 0].all():
-        return None, 0
+        return None
     coupled = beside.any(1)
     left = batch - int(coupled.sum())
     if left == 0:
-        return None, 0
+        return None
     if left == batch:
         mask = torch.cat([_is_diagonal(a[part], upper) for part in parts(batch, n)])
     else:
@@ -28,7 +28,8 @@ def find(a: Tensor, upper: bool) -> tuple[Tensor | None, int]:
         (candidates,) = torch.where(mask)
         for part in parts(left, n):
             mask[candidates[part]] = _is_diagonal(a[candidates[part]], upper)
-    return mask, int(mask.sum())
+    count = int(mask.sum())
+    return (mask, count) if count else None
 
 
 def _is_diagonal(a: Tensor, upper: bool) -> Tensor:

@@ -40,10 +40,8 @@ class Executor:
 
     def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:
         """Ascending values and column-major vectors of `a`, (batch, n, n) with any strides. Waits for the device."""
-        if self.diagonal_shortcut:
-            mask, count = diagonal.find(a, upper)
-            if mask is not None and count:
-                return self._around_diagonals(a.detach(), upper, mask, count)
+        if self.diagonal_shortcut and (found := diagonal.find(a, upper)):
+            return self._around_diagonals(a.detach(), upper, *found)
         if self._short_path is not None:
             try:
                 values, vectors, info = self._short_path(a, upper)
@@ -55,12 +53,13 @@ class Executor:
 
     def one(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None]:
         """A call for one matrix, (n, n). Optimizers make one per layer, so the short path spares them three views."""
-        if self._short_path is not None and not self.diagonal_shortcut:
-            values, vectors, info = self._short_path(a, upper)
-            if info is None:
-                return values, vectors
-        values, vectors = self(a.unsqueeze(0), upper)
-        return values.squeeze(0), vectors if vectors is None else vectors.squeeze(0)
+        if self._short_path is None or self.diagonal_shortcut:
+            values, vectors = self(a.unsqueeze(0), upper)
+            return values.squeeze(0), vectors if vectors is None else vectors.squeeze(0)
+        values, vectors, info = self._short_path(a, upper)
+        if info is not None:
+            self.finish(a[None], upper, Solution(values[None], vectors if vectors is None else vectors[None], info))
+        return values, vectors
 
     def launch(self, a: Tensor, upper: bool = False) -> Solution:
         """Queues the work and adds no wait to the solver's own. Where `info` is 0 the result is final."""

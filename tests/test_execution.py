@@ -295,10 +295,11 @@ def test_one_matrix_needs_no_batch_dimension(launches):
         values, vectors = run.one(a[0], False)
         assert_solves(Case.of(a), values[None], vectors.mT.reshape(1, 5, 5).mT)
         assert vectors.stride() == (1, 5)
-    assert run.fallbacks == 1
+    assert (run.fallbacks, len(launches)) == (1, 2)
     a[0, 2, 1] = torch.nan
     with pytest.raises(torch.linalg.LinAlgError):
         run.one(a[0], False)
+    assert len(launches) == 3
 
 
 def test_a_kernel_reads_column_major_input_in_place(launches):
