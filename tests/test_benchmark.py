@@ -1,5 +1,6 @@
 import json
 import math
+import multiprocessing
 import time
 
 import pytest
@@ -158,7 +159,38 @@ def test_a_list_is_also_compared_with_a_loop(device):
 
 
 def test_a_first_use_case_leaves_the_cache_alone():
-    (row,) = run.run_as_first_use("random", Case((Shape(5, 7),)), CPU, "full", [None])
+    ((row,),) = run.run_all([("random", Case((Shape(5, 7),)))], CPU, "full", [None])
     assert row.fault is None
     assert row.speedup > 0
     assert eigh_autotune.explain(torch.zeros(5, 7, 7)).would_tune
+
+
+@pytest.mark.parametrize("spare", [False, True])
+def test_the_next_process_starts_early_only_on_spare_cores_and_ends_with_the_run(monkeypatch, spare):
+    assert not run._has_cores_to_spare(CPU)
+    monkeypatch.setattr(run, "_has_cores_to_spare", lambda device: spare)
+    others = set(multiprocessing.active_children())
+    outcomes = run.run_all([("random", Case((Shape(5, n),))) for n in (7, 8, 9)], CPU, "full", ["torch"])
+    for shape in "5x7", "5x8":
+        (row,) = next(outcomes)
+        assert (row.shape, row.fault) == (shape, None)
+        assert len(set(multiprocessing.active_children()) - others) == spare
+    outcomes.close()
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_a_run_goes_on_where_another_stopped(tmp_path):
+    arguments = ["--device", "cpu", "--solver", "torch", *(f"--shape=2x{n}" for n in (3, 4, 5, 6))]
+    result, saved = bench(tmp_path, *arguments, "--skip", "1", "--limit", "2")
+    assert [row["shape"] for row in saved["rows"]] == ["2x4", "2x5"]
+    assert "[2/3] 2x4" in result.stderr
+    result, unchanged = bench(tmp_path, *arguments, "--skip", "4")
+    assert (result.exit_code, unchanged) == (2, saved)
+    assert "none of the 4 cases" in result.stderr
+
+
+def test_a_case_that_raises_keeps_its_baseline(monkeypatch):
+    monkeypatch.setattr(eigh_autotune, "eigh", lambda a, **_: 1 / 0)
+    (row,) = run.run("shapes", Case((Shape(5, 7),)), CPU, "full", [None])
+    assert "ZeroDivisionError" in row.fault
+    assert (row.baseline, row.speedup) == ("torch", None)

@@ -62,6 +62,26 @@ def test_a_worker_outlives_an_error_and_is_killed_for_a_hang():
             os.kill(first, 0)
 
 
+def spoil_the_device():
+    sys.modules[Worker.__module__]._device_is_usable = lambda: False
+    return os.getpid()
+
+
+def is_imported(module):
+    return module in sys.modules
+
+
+def test_a_worker_imports_what_it_can_ahead_and_only_its_last_call_may_spoil_the_device():
+    with Worker(["no_such_module", "tabnanny"]) as worker:
+        worker.launch()
+        assert worker.call(is_imported, "tabnanny")
+        with pytest.raises(WorkerLost, match="a kernel faulted"):
+            worker.call(spoil_the_device)
+        last = worker.last_call(spoil_the_device)
+        with pytest.raises(ProcessLookupError):
+            os.kill(last, 0)
+
+
 def test_a_crash_and_a_lack_of_memory_cost_one_trial_each(tmp_path):
     with Worker() as worker:
         (outcome,) = tune(tmp_path, offline.RemoteBench(worker, kind=Treacherous))

@@ -1,8 +1,10 @@
-"""One case of the benchmark: time, accuracy and memory through the public functions, beside the baseline."""
+"""The cases of the benchmark: time, accuracy and memory through the public functions, beside the baseline."""
 
+import os
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -22,9 +24,12 @@ from eigh_autotune.tuning.worker import Worker, WorkerError
 
 VALUE_SAMPLE = 2**20  # Entries of input whose exact eigenvalues are worked out, which costs more than the case itself.
 
+# What the process for a first use imports while it waits for its turn. Importing them touches no device.
+MODULES = (__name__, "eigh_autotune.tuning.search", "eigh_autotune.kernels.program", "nvmath.bindings.cusolverDn")
+
 
 class Row(Record):
-    """One case with one solver. A row that was not measured has only the first six fields and `skipped` or `fault`."""
+    """One case with one solver. A row that was not measured has `skipped` or `fault`, and no figures of its own."""
 
     suite: str
     shape: str
@@ -83,9 +88,33 @@ def means(rows: Sequence[Row]) -> list[Mean]:
     ]
 
 
+def run_all(
+    cases: Sequence[tuple[str, Case]], device: torch.device, tier: Accuracy, solvers: Sequence[str | None]
+) -> Generator[list[Row], None, None]:
+    """The rows of each suite's case in turn. Those of the `random` suite each get a process of their own."""
+    with ExitStack() as stack:
+        waiting = [stack.enter_context(Worker(MODULES)) for suite, _ in cases if suite == "random"]
+        for suite, case in cases:
+            if suite == "random":
+                for worker in waiting[: 1 + _has_cores_to_spare(device)]:
+                    worker.launch()
+                yield run_as_first_use(waiting.pop(0), suite, case, device, tier, solvers)
+            else:
+                yield run(suite, case, device, tier, solvers)
+                if device.type == "cuda":
+                    torch.cuda.empty_cache()
+
+
+def _has_cores_to_spare(device: torch.device) -> bool:
+    """Whether the next process can start beside a case and leave its times alone."""
+    return device.type == "cuda" and (os.cpu_count() or 1) >= 4
+
+
 def run(suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: Sequence[str | None]) -> list[Row]:
     """A row for each solver, None standing for the tuned plan, against one measurement of the baseline."""
     rows = []
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     try:
         work = _Workload(case, device, tier)
         reference = work.reference()
@@ -96,8 +125,9 @@ def run(suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: S
         if not work.supports(solver):
             fields["skipped"] = "not supported"
         else:
+            fields |= reference
             try:
-                fields |= reference | work.measure(solver)
+                fields |= work.measure(solver)
                 fields["speedup"] = fields["baseline_milliseconds"] / fields["milliseconds"]
             except Exception as error:  # One case must not cost the rest of the run.
                 fields["fault"] = f"{type(error).__name__}: {error}"
@@ -106,12 +136,12 @@ def run(suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: S
 
 
 def run_as_first_use(
-    suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: Sequence[str | None]
+    worker: Worker, suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: Sequence[str | None]
 ) -> list[Row]:
-    """The same in a new process with an empty plan cache."""
-    with tempfile.TemporaryDirectory() as cache, Worker() as worker:
+    """The same with an empty plan cache, as the only call of a new worker."""
+    with tempfile.TemporaryDirectory() as cache:
         try:
-            return worker.call(_run_with_cache, cache, suite, case, device, tier, solvers)
+            return worker.last_call(_run_with_cache, cache, suite, case, device, tier, solvers)
         except WorkerError as error:
             return [_row(suite, case, fault=str(error))]
 

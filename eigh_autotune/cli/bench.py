@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from eigh_autotune import families
@@ -47,25 +46,27 @@ def bench(
     ] = None,
     gpu: options.Gpu = None,
     device_name: options.DeviceName = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run only the first N cases.")] = None,
+    skip: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out the first N cases.")] = 0,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run no more than N cases.")] = None,
     json: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write the results here, again after each case.")
     ] = None,
 ) -> None:
     """Time eigh against the fastest library routine, and check its accuracy. Default: the contest suite."""
     device = options.choose_device(gpu, device_name)
-    cases = options.choose_cases(device, suites, shapes, dtypes, values_only, ["contest"], family)[:limit]
+    chosen = options.choose_cases(device, suites, shapes, dtypes, values_only, ["contest"], family)
+    cases = chosen[skip:][:limit]
+    if not cases:
+        output.fail(f"--skip {skip} leaves none of the {output.count(len(chosen), 'case')}", 2)
     names = [name for given in solvers or [TUNED] for name in ([TUNED, *BY_NAME] if given == "all" else [given])]
     forced = [None if name == TUNED else name for name in dict.fromkeys(names)]
     if json:
         output.check_writable(json.parent)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
 
     rows: list[Row] = []
+    outcomes = run.run_all(cases, device, accuracy, forced)
     try:
-        for number, (suite, case) in enumerate(cases, 1):
-            new = (run.run_as_first_use if suite == "random" else run.run)(suite, case, device, accuracy, forced)
+        for number, new in enumerate(outcomes, skip + 1):
             rows += new
             if json:
                 results = Results(
@@ -77,10 +78,9 @@ def bench(
                 )
                 output.save(json, results.model_dump_json(indent=1) + "\n")
             for row in new:
-                err.print(f"[{number}/{len(cases)}] {_name(row)}: {_outcome(row)}", style="dim")
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
+                err.print(f"[{number}/{skip + len(cases)}] {_name(row)}: {_outcome(row)}", style="dim")
     finally:  # Ctrl-C too ends with the table.
+        outcomes.close()
         if not all(row.skipped for row in rows):
             _summarise(rows, Device.of(device), accuracy)
     if all(row.skipped for row in rows):

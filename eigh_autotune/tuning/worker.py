@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
@@ -25,10 +27,15 @@ class WorkerLost(WorkerError):
 
 
 class Worker:
-    """Starts on the first call, because that costs seconds, and serves later calls until one breaks it."""
+    """Starts on the first call, because that costs seconds, and serves later calls until one breaks it.
 
-    def __init__(self) -> None:
+    As it starts it imports those of `modules` that it can.
+    """
+
+    def __init__(self, modules: Sequence[str] = ()) -> None:
+        self._modules = modules
         self._running: tuple[BaseProcess, Connection] | None = None
+        self._ready = False
 
     def __enter__(self) -> Self:
         return self
@@ -36,16 +43,24 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def start(self) -> tuple[BaseProcess, Connection]:
+    def launch(self) -> tuple[BaseProcess, Connection]:
+        """Lets the process start in the background, ahead of the first call."""
         if self._running is None:
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, torch.get_num_threads()), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, torch.get_num_threads(), self._modules), daemon=True)
             process.start()
             theirs.close()
-            self._running = process, ours
-            self._receive(process, ours, START_SECONDS)
+            self._running, self._ready = (process, ours), False
         return self._running
+
+    def start(self) -> tuple[BaseProcess, Connection]:
+        """Launches the process and waits until it takes calls."""
+        running = self.launch()
+        if not self._ready:
+            self._receive(*running, START_SECONDS)
+            self._ready = True
+        return running
 
     def stop(self) -> None:
         if self._running is not None:
@@ -56,18 +71,29 @@ class Worker:
 
     def call(self, function: Callable[..., Result], *arguments: Any, timeout: float | None = None) -> Result:
         """`function(*arguments)` in the worker. All three of function, arguments and result must pickle."""
-        process, connection = self.start()
-        if not process.is_alive():  # Killed while idle, which is no fault of this call.
-            self.stop()
-            process, connection = self.start()
-        connection.send((function, arguments))
-        result, error, usable = self._receive(process, connection, timeout)
+        result, error, usable = self._ask(function, arguments, timeout)
         if not usable:
             self.stop()
             raise WorkerLost(error or "a kernel faulted")
         if error:
             raise WorkerError(error)
         return result
+
+    def last_call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """A call that ends the process. A result stands even if it left the device spoiled, and so can say why."""
+        with self:
+            result, error, _ = self._ask(function, arguments, None)
+        if error:
+            raise WorkerError(error)
+        return result
+
+    def _ask(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float | None) -> Any:
+        process, connection = self.start()
+        if not process.is_alive():  # Killed while idle, which is no fault of this call.
+            self.stop()
+            process, connection = self.start()
+        connection.send((function, arguments))
+        return self._receive(process, connection, timeout)
 
     def _receive(self, process: BaseProcess, connection: Connection, timeout: float | None) -> Any:
         try:
@@ -85,10 +111,13 @@ class Worker:
         raise WorkerLost(reason)
 
 
-def _serve(connection: Connection, threads: int) -> None:
+def _serve(connection: Connection, threads: int, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends Ctrl-C to both; the parent decides.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)  # Part of a CPU plan's key.
+    for module in modules:
+        with suppress(Exception):  # A call that needs it will meet the same error, and report it.
+            import_module(module)
     connection.send(None)
     while True:
         try:
