@@ -9,9 +9,10 @@ from itertools import cycle, groupby
 
 import jinja2
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator
 
 from eigh_autotune.cli import output
 from eigh_autotune.plan import Plan
@@ -22,6 +23,7 @@ from eigh_autotune.store import Stored
 PALETTE = ("#999999", "#e69f00", "#cc79a7", "#0072b2", "#009e73", "#d55e00", "#56b4e9", "#f0e442")
 COLOURS = dict(zip(BY_NAME, cycle(PALETTE)))
 MARKERS = dict(zip(BY_NAME, cycle("sv^oDPX*")))
+PARITY = "#555555"  # The line at a speed-up of 1.
 
 
 def render(stored: Sequence[Stored]) -> str:
@@ -48,6 +50,25 @@ def render(stored: Sequence[Stored]) -> str:
     )
 
 
+def tidy(axes: Axes) -> None:
+    """Leaves two spines, the major ticks, and a faint grid behind the marks."""
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#eeeeee")
+    axes.set_axisbelow(True)
+
+
+def speedup_limits(speedups: Sequence[float]) -> tuple[float, float]:
+    """The ends of a logarithmic axis that shows all of these, and 1."""
+    return min([1.0, *speedups]) / 1.5, max([1.5, *speedups]) * 1.5
+
+
+def mark_speedups(axis: Axis) -> None:
+    """Ticks at 1x, 2x, 5x, 10x and so on."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+
+
 def _plots(plans: list[Plan]) -> str:
     """Both plots as one SVG image, in base64."""
     figure = Figure(figsize=(11, 4.6), layout="constrained")
@@ -60,10 +81,7 @@ def _plots(plans: list[Plan]) -> str:
         axes.set_xlim(min(sizes) / 2, max(sizes) * 2)
         axes.set_xlabel("n")
         axes.xaxis.set_major_formatter(FuncFormatter(_whole))
-        axes.yaxis.set_minor_locator(NullLocator())
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="#eeeeee")
-        axes.set_axisbelow(True)
+        tidy(axes)
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return base64.b64encode(image.getvalue()).decode()
@@ -88,11 +106,9 @@ def _draw_winners(axes: Axes, plans: list[Plan]) -> None:
 
 def _draw_speedups(axes: Axes, plans: list[Plan]) -> None:
     speedups, batches = [plan.speedup or 1.0 for plan in plans], [plan.batch for plan in plans]
-    axes.axhline(1, color="#555555", linewidth=1)
-    axes.set(title="Speed-up over the best library routine", yscale="log")
-    axes.set_ylim(min([1.0, *speedups]) / 1.5, max([1.5, *speedups]) * 1.5)
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    axes.axhline(1, color=PARITY, linewidth=1)
+    axes.set(title="Speed-up over the best library routine", yscale="log", ylim=speedup_limits(speedups))
+    mark_speedups(axes.yaxis)
     if plans:
         dots = axes.scatter(
             [plan.key.n for plan in plans], speedups, s=45, c=batches, norm=LogNorm(1, max(10, *batches))
