@@ -83,8 +83,7 @@ class KernelRunner:
     def __init__(self, solver: KernelSolver, problem: Problem) -> None:
         self._solver = solver
         self._problem = problem
-        # Kernels index a slice with 32 bits, and those for n > 64 put the batch on the grid's second axis.
-        self.largest = min(problem.batch, (2**31 - 1) // problem.n**2, 65535 if problem.n > 64 else problem.batch)
+        self.largest = min(problem.batch, solver.largest_batch(problem))
         self._program = lru_cache(maxsize=8)(lambda batch: _program(solver, problem._replace(batch=batch)))
         self._all_solved = bytes(4 * min(problem.batch, HOST_INFO_BATCH))
         self._all_pending = b"\xff" * len(self._all_solved)

@@ -47,7 +47,7 @@ SHAPES = [(1000, 3), (1000, 16), (1000, 31), (1000, 64), (1000, 129), (640, 512)
 KNOB_SHAPES = [(1000, 3), (1000, 31), (640, 1024)]
 
 _variants: list[Variant] = []  # Workers inherit it, since a kernel cannot be pickled.
-_teams: dict[Variant, int] = {}  # The most programs of each that wait for one another.
+_waiting: dict[Variant, int] = {}  # The most programs of each that wait for one another.
 
 
 def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
@@ -57,6 +57,8 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
             for dtype, shape, vectors in product((torch.float32, torch.float64), SHAPES, (True, False)):
                 problem = Problem(GPU, dtype, *shape, vectors)
                 yield kind.default(problem), problem
+            fast = Problem(GPU, torch.float32, 640, 1024, accuracy="fast")
+            yield kind.default(fast), fast
             for shape in KNOB_SHAPES if capability == KNOBS_ON else ():
                 problem = Problem(GPU, torch.float32, *shape)
                 yield from ((each, problem) for each in Space(kind, problem, "", None).around(kind.default(problem)))
@@ -69,31 +71,35 @@ def collect(capabilities: Iterable[int]) -> None:
                 if solver.supports(problem):
                     for launch in solver.schedule(problem, CARDS[capability]).launches:
                         variant = Variant.of(launch, capability)
-                        _teams[variant] = max(_teams.get(variant, 0), launch.team)
-    _variants.extend(_teams)
+                        programs = launch.grid[0] if launch.settings.get("launch_cooperative_grid") else 0
+                        _waiting[variant] = max(_waiting.get(variant, 0), programs)
+    _variants.extend(_waiting)
 
 
 def fault(index: int) -> str | None:
     """Why a variant could not run on its card, if anything."""
     variant = _variants[index]
-    card, team = CARDS[variant.capability], _teams[variant]
+    card, waiting = CARDS[variant.capability], _waiting[variant]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         os.dup2(log.fileno(), sys.stderr.fileno())  # A failing pass prints the whole module, from C++.
         try:
-            needs = variant.compile().metadata
+            kernel = variant.compile()
         except Exception as error:
             while error.__cause__:
                 error = error.__cause__
             log.seek(0)
             return f"{type(error).__name__}: {str(error).strip()[-400:]} {log.readline().strip()[:200]}"
+    needs = kernel.metadata
+    if needs.launch_pdl and "griddepcontrol.wait" not in kernel.asm["ptx"]:
+        return "may start before the launch ahead has ended, and never waits for it"
     if needs.shared > card.shared_memory:
         return f"needs {needs.shared} bytes of shared memory, and a program gets {card.shared_memory}"
     if (needs.tmem_size or 0) > TENSOR_COLUMNS:
         return f"needs {needs.tmem_size} columns of tensor memory, and a program gets {TENSOR_COLUMNS}"
     by_shared = (card.shared_memory + RESERVED_SHARED) // (needs.shared + RESERVED_SHARED)
     by_registers = REGISTERS // (32 * needs.num_warps * (needs.maxnreg or 255))
-    if team > 1 and team > (room := min(by_shared, by_registers) * card.processors):
-        return f"a team has {team} programs, and the card holds {room}"
+    if waiting > (room := min(by_shared, by_registers) * card.processors):
+        return f"{waiting} programs wait for each other, and the card holds {room}"
     return None
 
 

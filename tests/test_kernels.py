@@ -60,13 +60,18 @@ def test_small_matrices_keep_the_promise_when_interpreted(interpret, kind, n, dt
     [
         (67, DOUBLE, True, True, "scattered"),  # Streamed rows, a merge of unequal halves, decoupled rows put back.
         (65, SINGLE, True, False, "wilkinson_glued_rotated"),
-        (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, and two panels of reflectors.
+        (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, with a panel of reflectors after each.
     ],
 )
 def test_the_stages_keep_the_promise_when_interpreted(interpret, n, dtype, upper, vectors, name):
     inputs = case(n, dtype, names=(name,))
     solver = Tridiagonal.default(inputs.problem(vectors))
     assert_unaided(inputs, interpret(solver, one_triangle(inputs.a, upper), upper, vectors))
+
+
+def test_the_stages_find_the_values_of_a_small_matrix_when_interpreted(interpret):
+    inputs = case(35, SINGLE, names=("scattered",))
+    assert_unaided(inputs, interpret(Tridiagonal(fused=False), one_triangle(inputs.a, False), False, False))
 
 
 @pytest.mark.parametrize(
@@ -118,38 +123,79 @@ def test_padding_does_not_multiply_the_memory_of_many_tiny_matrices(kind, n):
     assert kind.default(problem).schedule(problem, Hardware(90, 132, 227 * 1024)).workspace <= 4 * problem.input_bytes
 
 
+def given_to(launch):
+    return dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.settings
+
+
+def waits(launch):
+    return launch.settings.get("launch_cooperative_grid", False)
+
+
 @over_schedules
 def test_programs_that_wait_for_each_other_all_fit_on_the_chip(problem, hardware):
     for launch in schedule_of(problem, hardware).launches:
         assert min(launch.grid) >= 1
-        if launch.team:
+        assert waits(launch) == (launch.kernel.__name__ == "_eliminate")
+        if waits(launch):
             registers = 32 * launch.settings["num_warps"] * launch.settings["maxnreg"]
-            assert launch.grid[0] <= 65536 // registers * hardware.processors
-            assert (launch.grid[0] % launch.team, launch.grid[1]) == (0, 1)
+            assert launch.grid[0] <= 65536 // registers * hardware.processors and launch.grid[1] == 1
 
 
-def rows_eliminated(launch):
-    given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.settings
+def eliminated(launch, batch):
+    """Runs of matrices, each with its first row and the row that it stops at."""
+    given = given_to(launch)
     match launch.kernel.__name__:
         case "_reflect":
-            return [given["k"]]
+            return [(range(batch), given["k"], given["k"] - 1)]
         case "_eliminate":
             blocks = -(-given["top"] // 128)
-            assert blocks <= given["BOUND"] and launch.team == blocks * (blocks + 1) // 2
-            return range(given["top"], 128 * (blocks - 1), -1)
+            stop, own = 128 * (blocks - 1), given["teams"] * blocks * (blocks + 1) // 2
+            ahead, spare = divmod(launch.grid[0] - own, blocks * (blocks - 1) // 2)
+            assert ahead >= 0 and spare == 0
+            assert given["BOUND"] // 2 <= blocks - bool(ahead) and blocks <= given["BOUND"]
+            return [(range(given["first"], given["end"]), given["top"], stop), (range(ahead), stop, stop - 128)]
         case "_eliminate_alone":
-            assert given["top"] <= given["ROWS"]
-            return range(given["top"], given["STOP"], -1)
+            assert given["STOP"] < given["top"] <= given["ROWS"] == given["STOP"] + 64
+            return [(range(batch), given["top"], given["STOP"])]
     return []
 
 
 @over_schedules
 def test_every_row_is_eliminated_once_and_in_order(problem, hardware):
     launches = schedule_of(problem, hardware).launches
-    if problem.n <= FUSED:
+    if problem.n <= FUSED and Tridiagonal.default(problem).fused:
         assert len(launches) == 1
-    else:
-        assert [row for launch in launches for row in rows_eliminated(launch)] == list(range(problem.n - 1, 0, -1))
+        return
+    reached = torch.full((problem.batch,), problem.n - 1)
+    for launch in launches:
+        before = reached.clone()  # A launch may not rely on its own work.
+        for matrices, top, stop in eliminated(launch, problem.batch):
+            assert matrices.stop <= problem.batch and (before[matrices.start : matrices.stop] == top).all()
+            reached[matrices.start : matrices.stop] = stop
+    assert not reached.any()
+
+
+@over_schedules
+def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem, hardware):
+    applied = []
+    for launch in schedule_of(problem, hardware).launches:
+        if launch.kernel.__name__ == "_apply":
+            given = given_to(launch)
+            applied += range(given["first_panel"], given["end_panel"])
+            assert min(128 * len(applied), problem.n - 1) <= given["entries"]
+            assert (128 * len(applied) >= problem.n - 1) == (given["entries"] == given["N"])
+    assert applied == list(range(-(-(problem.n - 1) // 128) if problem.vectors and problem.n > FUSED else 0))
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(SINGLE, 300), (DOUBLE, 300), (SINGLE, 30)])
+def test_reduced_precision_is_for_the_fast_tier_alone(monkeypatch, dtype, n):
+    monkeypatch.setattr(KernelSolver, "supports", lambda *_: True)
+    full = Problem(GPU, dtype, 8, n)
+    fast, reduced = full._replace(accuracy="fast"), Tridiagonal(precision="reduced")
+    assert reduced.supports(fast) and not reduced.supports(full)
+    settings = Space(Tridiagonal, full, "knobs", None).around(Tridiagonal.default(full))
+    assert {each.precision for each in (Tridiagonal(), Tridiagonal.default(full), *settings)} == {"full"}
+    assert reduced.schedule(fast, Hardware(90, 132, 227 * 1024)).reduced == (dtype == SINGLE and n > FUSED)
 
 
 def launched(schedule, a, vectors=True):
@@ -160,10 +206,10 @@ def launched(schedule, a, vectors=True):
     return solution
 
 
-def assert_meets_gate(inputs, solver=None, **hardware):
-    problem = inputs.problem()
+def assert_meets_gate(inputs, solver=None, accuracy="full", vectors=True, **hardware):
+    problem = inputs.problem(vectors, accuracy)
     schedule = (solver or Tridiagonal.default(problem)).schedule(problem, Hardware.of(GPU)._replace(**hardware))
-    assert_unaided(inputs, launched(schedule, inputs.a), gate(problem.n, "full"))
+    assert_unaided(inputs, launched(schedule, inputs.a, vectors), gate(problem.n, accuracy))
 
 
 @pytest.mark.gpu
@@ -181,6 +227,27 @@ def test_the_reductions_hand_over_at_any_row(dtype):
 )
 def test_large_matrices_meet_the_gate(n, dtype):
     assert_meets_gate(case(n, dtype, GPU, ("dense(0)", "dense(12)", "geometric", "clustered", "scattered")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("accuracy", ["full", "fast"])
+@pytest.mark.parametrize("n", [65, 130, 257, 512, 700, 1153])
+def test_every_family_meets_the_gate_of_each_precision(n, accuracy):
+    solver = Tridiagonal(precision="reduced" if accuracy == "fast" else "full")
+    assert_meets_gate(case(n, SINGLE, GPU), solver, accuracy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("n", [33, 64])
+def test_the_stages_find_the_values_of_small_matrices(n, dtype):
+    assert_meets_gate(case(n, dtype, GPU), Tridiagonal(fused=False), vectors=False)
+
+
+@pytest.mark.gpu
+def test_large_matrices_meet_the_fast_gate_at_reduced_precision():
+    inputs = case(3600, SINGLE, GPU, ("dense(0)", "dense(12)", "clustered", "ones"))
+    assert_meets_gate(inputs, Tridiagonal(precision="reduced"), "fast")
 
 
 @pytest.mark.gpu
@@ -212,9 +279,9 @@ def info_with_a_program_missing():
 
     resident_reduction.PATIENCE = type(resident_reduction.PATIENCE)(1 << 16)  # Some hundredths of a second.
     schedule = schedule_of(Problem(GPU, SINGLE, 2, 301, vectors=False), Hardware.of(GPU))
-    ((index, launch),) = [(index, launch) for index, launch in enumerate(schedule.launches) if launch.team]
-    assert launch.grid == (2 * launch.team, 1)
-    schedule.launches[index] = launch._replace(grid=(2 * launch.team - 1, 1), team=0)
+    ((index, launch),) = [(index, launch) for index, launch in enumerate(schedule.launches) if waits(launch)]
+    assert launch.grid == (12, 1) and given_to(launch)["teams"] == 2
+    schedule.launches[index] = launch._replace(grid=(11, 1))
     return launched(schedule, generate("dense(0)", 2, 301).to(GPU), vectors=False).info.tolist()
 
 

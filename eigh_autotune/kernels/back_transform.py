@@ -4,12 +4,16 @@ A panel is PANEL reflectors, the rows of V. With L the unit lower triangle of V 
 takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, and the last is
 as wide as Z. V and Y are stored split (`split.py`), one after the other.
 
-Each program takes its own slab of eigenvectors through all the panels.
+Each program takes its own slab of eigenvectors through a run of panels. A narrow panel can go ahead of the last
+merges, while the columns that it reaches belong to the first group's vectors alone.
 """
+
+from dataclasses import replace
 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.conditioning import restored
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import (
@@ -82,17 +86,20 @@ def _factor(
         if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
             carried = split(product(inverse, split(cross)))
         tl.debug_barrier()
-        for first in range(0, width, CHUNK):
-            columns = first + tl.arange(0, CHUNK)
+        for done in range(0, width, CHUNK):
+            columns = width - CHUNK - done + tl.arange(0, CHUNK)
             y = product(inverse, load_split(V, rows, columns, width))
             if half == 1:
                 y -= product(carried, load_split(Y, upper, columns, width))
             store_split(Y, rows, columns, width, split(y), None)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_panel", "end_panel"])
 def _apply(
     Work: tl.tensor,
+    entries: tl.tensor,
+    first_panel: tl.tensor,
+    end_panel: tl.tensor,
     Panels: tl.tensor,
     Count: tl.tensor,
     Status: tl.tensor,
@@ -102,31 +109,33 @@ def _apply(
     SLAB: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """The last panel writes the caller's vectors, unless the matrix needs `_restore`."""
+    follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
-    Z = row_start(Work, b * N, N)
+    Z = row_start(Work, b * N, entries)
     j = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
     rows = tl.minimum(j, N - 1)
     plain = (tl.load(Count + b) == n) & (tl.load(Status + b) == SOLVED)
     panels = tl.cdiv(n - 1, PANEL)
-    for p in range(panels):
+    for p in range(first_panel, end_panel):
         V, Y, width = _panel(Panels, b, p, n, N)
         total = tl.zeros([SLAB, PANEL], Vectors.dtype.element_ty)
         for first in range(0, width, CHUNK):
             columns = first + tl.arange(0, CHUNK)
             y = load_split(Y, tl.arange(0, PANEL), columns, width)
-            total += product(load_split(Z, rows, columns, N), transposed(y))
+            total += product(load_split(Z, rows, columns, entries), transposed(y))
         weights = split(total)
-        for first in tl.range(0, width, CHUNK, num_stages=STAGES):
-            columns = first + tl.arange(0, CHUNK)
-            z = joined(load_split(Z, rows, columns, N))
+        for done in tl.range(0, width, CHUNK, num_stages=STAGES):  # Backwards, to start on what the cache still holds.
+            columns = width - CHUNK - done + tl.arange(0, CHUNK)
+            z = joined(load_split(Z, rows, columns, entries))
             z -= product(weights, load_split(V, tl.arange(0, PANEL), columns, width))
             if plain & (p == panels - 1):
                 inside = (j < n)[:, None] & (columns < n)[None, :]
                 tl.store(Vectors + b * n * n + (j[:, None] * n + columns[None, :]), z * (1.0 / SCALE), inside)
             else:
-                store_split(Z, rows, columns, N, split(z), (j < N)[:, None])
+                store_split(Z, rows, columns, entries, split(z), (j < N)[:, None])
         tl.debug_barrier()
 
 
@@ -140,8 +149,10 @@ def _restore(
     Vectors: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """Writes the vectors of a matrix that has decoupled rows, or no solution."""
+    follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     count, status = tl.load(Count + b), tl.load(Status + b)
     if (count < n) | (status != SOLVED):
@@ -154,44 +165,50 @@ def _restore(
             tl.store(Rows + tl.load(Order + b * N + i)[None, :], z, (j < n)[:, None] & (i < n)[None, :])
 
 
-def factor_panels(schedule: Schedule, batch: Batch) -> Buffer:
-    """Moves the reflectors out of `batch.work` and into panels."""
-    count = triton.cdiv(batch.n - 1, PANEL.value)
-    squares = count * (count + 1) + (count * PANEL.value < batch.padded)
-    panels = schedule.reserve(schedule.dtype, batch.size, squares, PANEL.value**2)
-    panels = panels.view(part_type(schedule.dtype))
-    chunk, stages = 128 // schedule.dtype.itemsize, schedule.hardware.stages(deep=True)
-    schedule.launch(
-        _factor,
-        (count, batch.size),
-        batch.work,
-        panels,
-        batch.n,
-        batch.padded,
-        CHUNK=chunk,
-        STAGES=stages,
-        num_stages=stages,
-        num_warps=schedule.product_warps(),
-    )
-    return panels
+class Panels:
+    """The reflectors, moved out of `batch.work`. `slab` and `chunk` are halved in fp64, and shrink to fit the card."""
 
+    def __init__(self, schedule: Schedule, batch: Batch, slab: int, chunk: int) -> None:
+        self._schedule, self._batch = schedule, batch
+        self._count, self._applied = triton.cdiv(batch.n - 1, PANEL.value), 0
+        self._warps = schedule.product_warps(slab // 16)
+        self._slab = slab * 4 // schedule.dtype.itemsize
+        self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.dtype.itemsize
 
-def apply_panels(schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int) -> None:
-    """Writes the caller's vectors. `slab` and `chunk` are halved in fp64, and shrink to fit shared memory."""
-    if not schedule.hardware.wide_tiles:
-        chunk = 32
-    warps, stages = slab // 16, schedule.hardware.stages()
-    slab, chunk = (size * 4 // schedule.dtype.itemsize for size in (slab, chunk))
-    work = batch.work.view(part_type(schedule.dtype))
-    output = (batch.count, batch.status, schedule.vectors, batch.n, batch.padded)
-    schedule.launch(
-        _apply,
-        (triton.cdiv(batch.n, slab), batch.size),
-        *(work, panels, *output),
-        SLAB=slab,
-        CHUNK=chunk,
-        STAGES=stages,
-        num_warps=schedule.product_warps(warps),
-        num_stages=stages,
-    )
-    schedule.launch(_restore, (batch.padded // HALF.value, batch.size), work, batch.order, batch.place, *output)
+        squares = self._count * (self._count + 1) + (self._count * PANEL.value < batch.padded)
+        self._panels = schedule.reserve(schedule.dtype, batch.size, squares, PANEL.value**2)
+        self._panels = self._panels.view(part_type(schedule.dtype))
+        stages = schedule.hardware.stages(deep=True)
+        schedule.launch(
+            _factor,
+            (self._count, batch.size),
+            *(batch.work, self._panels, batch.n, batch.padded),
+            CHUNK=128 // schedule.dtype.itemsize,
+            STAGES=stages,
+            num_stages=stages,
+            num_warps=schedule.product_warps(),
+        )
+
+    def apply(self, vectors: Buffer, size: int) -> None:
+        """Takes the split vectors after a merge into groups of `size`. After the last, it writes the caller's."""
+        schedule, batch = self._schedule, self._batch
+        slabs, whole = triton.cdiv(min(size, batch.n), self._slab), size == batch.padded
+        end = self._count if whole else min(size // PANEL.value, self._count - 1)
+        if not whole and (end == self._applied or slabs * batch.size <= schedule.hardware.processors):
+            return  # Fewer programs save no time once all of them run at once.
+        aligned = replace(schedule.vectors, aligned=batch.n % 16 == 0)
+        facts, sizes = (batch.count, batch.status), (batch.n, batch.padded)
+        schedule.launch(
+            _apply,
+            (slabs, batch.size),
+            *(vectors, size, self._applied, end, self._panels, *facts, aligned, *sizes),
+            SLAB=self._slab,
+            CHUNK=self._chunk,
+            STAGES=schedule.hardware.stages(),
+            num_warps=self._warps,
+            num_stages=schedule.hardware.stages(),
+        )
+        self._applied = end
+        if whole:
+            arguments = (vectors, batch.order, batch.place, *facts, schedule.vectors, *sizes)
+            schedule.launch(_restore, (size // HALF.value, batch.size), *arguments)

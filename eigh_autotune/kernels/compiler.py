@@ -40,7 +40,9 @@ class Variant(NamedTuple):
             if _is_multiple_of_16(argument) and not kernel.params[position].do_not_specialize
         )
         # Triton 3.10 stops fusing products into sums unless asked.
-        settings = {"enable_fp_fusion": True, "launch_cooperative_grid": launch.team > 1, **launch.settings}
+        settings = {"enable_fp_fusion": True, **launch.settings}
+        if "CHAINED" in kernel.arg_names:
+            settings["CHAINED"] = settings["launch_pdl"] = capability >= 90
         return cls(kernel, capability, tuple(map(_type_name, launch.arguments)), multiples, tuple(settings.items()))
 
     def compile(self) -> CompiledKernel:
@@ -83,5 +85,5 @@ def _type_name(argument: Buffer | Parameter | int) -> str:
 
 def _is_multiple_of_16(argument: Buffer | Parameter | int) -> bool:
     if isinstance(argument, Parameter):
-        return False
+        return argument.aligned
     return (argument if isinstance(argument, int) else argument.offset) % 16 == 0

@@ -8,6 +8,7 @@ matrix that is not finite has no coupled rows, so no later stage meets NaN, and 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.numbers import is_finite, magnitude, scale_pair, word_type
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import NOT_FINITE, SOLVED, Batch
@@ -84,7 +85,10 @@ def _largest_along(
 
 
 @triton.jit(do_not_specialize=["n"])
-def _survey(Matrices: tl.tensor, upper: tl.tensor, Reach: tl.tensor, n: tl.tensor, N: tl.tensor) -> None:
+def _survey(
+    Matrices: tl.tensor, upper: tl.tensor, Reach: tl.tensor, n: tl.tensor, N: tl.tensor, CHAINED: tl.constexpr = False
+) -> None:
+    follow(CHAINED)
     b, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * STRIP
     A = Matrices + b * n * n
     reach = tl.maximum(_largest_along(A, n, first, upper == 0, True), _largest_along(A, n, first, upper != 0, False))
@@ -103,7 +107,9 @@ def _arrange(
     n: tl.tensor,
     N: tl.tensor,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    follow(CHAINED)
     b, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     diagonal = tl.load(Matrices + b * n * n + i * (n + 1), i < n, 0.0)
     position, count, status, largest = arrange(tl.load(Reach + b * N + i, i < n, 0), diagonal, i)
@@ -125,7 +131,9 @@ def _pack(
     D: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     first_i, first_j = tl.program_id(0) // (N // TILE) * TILE, tl.program_id(0) % (N // TILE) * TILE
     if first_j // MIRRORED <= first_i // MIRRORED:

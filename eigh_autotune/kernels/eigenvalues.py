@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.conditioning import store_values
 from eigh_autotune.kernels.numbers import by_width
 from eigh_autotune.kernels.schedule import Buffer, Schedule
@@ -80,7 +81,9 @@ def _tear(
     Count: tl.tensor,
     Frame: tl.tensor,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    follow(CHAINED)
     b = tl.program_id(0).to(tl.int64)
     i = tl.arange(0, BLOCK)
     centre, step = tear(Tables + b * stride, Coupling + b * N, D + b * N, E + b * N, N, i, tl.load(Count + b))
@@ -89,7 +92,10 @@ def _tear(
 
 
 @triton.jit
-def _leaves(Tables: tl.tensor, stride: tl.tensor, Coupling: tl.tensor, N: tl.tensor) -> None:
+def _leaves(
+    Tables: tl.tensor, stride: tl.tensor, Coupling: tl.tensor, N: tl.tensor, CHAINED: tl.constexpr = False
+) -> None:
+    follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     merge_leaf(Tables + b * stride, Coupling + b * N, N, tl.program_id(0) * LEAF + tl.arange(0, LEAF), LEAF_LEVELS)
 
@@ -103,8 +109,11 @@ def _merge_step(
     half: tl.tensor,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
+    REDUCED: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """One step for BLOCK rows. Sorting takes whole groups; the other steps take rows of a single group."""
+    follow(CHAINED)
     b, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
     Level, Coupling = Levels + b * stride, Coupling + b * N
     row = first + tl.arange(0, BLOCK)
@@ -115,7 +124,7 @@ def _merge_step(
     elif STEP == "roots":
         find_roots(Level, Coupling, N, row, start, size, half, 16)
     elif STEP == "z":
-        recompute_z(Level, Coupling, N, row, start, size, half, 16)
+        recompute_z(Level, Coupling, N, row, start, size, half, 16, REDUCED)
     else:
         normalise(Level, N, row, start, size, half, 16)
 
@@ -135,7 +144,9 @@ def _finish(
     n: tl.tensor,
     N: tl.tensor,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    follow(CHAINED)
     b, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     steps = tl.load(Results + b * stride + VALUE * N + i, i < n, 0).to(tl.float64)
     scaled = tl.load(Frame + 2 * b) + tl.load(Frame + 2 * b + 1) * steps
@@ -162,9 +173,17 @@ def find_values(schedule: Schedule, batch: Batch) -> tuple[Buffer, int]:
     rows = 64 if size * padded >= 1024 * schedule.hardware.processors else 32
     for level in range(LEAF_LEVELS.value, top):
         arguments = (tables.at(level * per_level), *shared, 1 << level)
-        schedule.launch(_merge_step, (1, size), *arguments, STEP="sort", **batch.whole_row)
+        schedule.launch(_merge_step, (1, size), *arguments, STEP="sort", REDUCED=False, **batch.whole_row)
         for step, block in (("roots", 32), ("z", rows), ("norms", rows)):
-            schedule.launch(_merge_step, (padded // block, size), *arguments, STEP=step, BLOCK=block, num_warps=1)
+            schedule.launch(
+                _merge_step,
+                (padded // block, size),
+                *arguments,
+                STEP=step,
+                BLOCK=block,
+                REDUCED=schedule.reduced and step == "z",
+                num_warps=1,
+            )
     schedule.launch(
         _finish,
         size,

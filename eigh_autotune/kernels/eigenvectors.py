@@ -4,10 +4,13 @@ The factors are never stored. Each tile is made from the tables (`tables.py`) ju
 levels, eigenvector j is row j of a split array (`split.py`) as wide as its group.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.eigenvalues import LEAF, LEAF_LEVELS
 from eigh_autotune.kernels.numbers import divide, real_type, word_type
 from eigh_autotune.kernels.schedule import Buffer, Schedule
@@ -30,27 +33,34 @@ def _factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) 
     """SCALE U', with a row for each root and a column for each pole k."""
     origin, offset, norm = roots
     pole, z = load_pair(Level + CAUCHY * N, k)
-    gap = (pole[None, :] - origin[:, None]).to(z.dtype)
-    return divide(z[None, :], gap * norm[:, None] - offset[:, None])
+    gap = (pole.expand_dims(-2) - origin.expand_dims(-1)).to(z.dtype)
+    return divide(z.expand_dims(-2), gap * norm.expand_dims(-1) - offset.expand_dims(-1))
 
 
 @triton.jit
-def apply_leaf(Table: tl.tensor, N: tl.tensor, k: tl.tensor, vectors: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+def apply_levels(
+    Table: tl.tensor, N: tl.tensor, k: tl.tensor, vectors: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr
+) -> tl.tensor:
     """Takes a basis for the rows k, one vector in each row of `vectors`, to the eigenvectors of their group."""
-    for level in tl.range(LEVELS, num_stages=1):
+    for level in tl.range(FIRST, END, num_stages=1):
         Level = Table + level * FIELDS * N
-        same_group = (k[:, None] ^ k[None, :]) >> level < 2
+        same_group = (k.expand_dims(-1) ^ k.expand_dims(-2)) >> level < 2
         factor = tl.where(same_group, _factor_tile(Level, N, _roots(Level, N, k), k), 0.0)
         vectors = product(split(factor), split(vectors))
     return vectors
 
 
 @triton.jit
-def _leaves(Tables: tl.tensor, stride: tl.tensor, Out: tl.tensor, N: tl.tensor) -> None:
-    b, k = tl.program_id(1).to(tl.int64), tl.arange(0, LEAF)
-    rows = tl.program_id(0) * LEAF + k
-    identity = tl.where(k[:, None] == k[None, :], SCALE, 0.0).to(real_type(Tables.dtype.element_ty))
-    vectors = apply_leaf(Tables + b * stride, N, rows, identity, LEAF_LEVELS)
+def _leaves(Tables: tl.tensor, stride: tl.tensor, Out: tl.tensor, N: tl.tensor, CHAINED: tl.constexpr = False) -> None:
+    """The first four levels stay within blocks of 16 rows, and are multiplied as such."""
+    follow(CHAINED)
+    b, first, k = tl.program_id(1).to(tl.int64), tl.program_id(0) * LEAF, tl.arange(0, LEAF)
+    Table, rows = Tables + b * stride, first + k
+    block, i = tl.arange(0, LEAF // 16)[:, None], tl.arange(0, 16)[None, :]
+    identity = tl.where(i[:, :, None] == i[:, None, :], SCALE, 0.0).to(real_type(Tables.dtype.element_ty))
+    blocks = apply_levels(Table, N, first + 16 * block + i, identity.broadcast_to(LEAF // 16, 16, 16), 0, 4)
+    vectors = tl.where(block[:, :, None, None] == block[None, None, :, :], blocks[:, :, None, :], 0.0)
+    vectors = apply_levels(Table, N, rows, vectors.reshape(LEAF, LEAF), 4, LEAF_LEVELS)
     store_split(row_start(Out, b * N, LEAF), rows, k, LEAF, split(vectors), None)
 
 
@@ -96,8 +106,10 @@ def _merge(
     ENTRIES: tl.constexpr,
     POLES: tl.constexpr,
     IN_RUNS: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """One tile of a group's eigenvectors. Its entries lie in one child, whose poles it sums over."""
+    follow(CHAINED)
     b, width = tl.program_id(1).to(tl.int64), tl.multiple_of(tl.minimum(2 * half, N), LEAF)
     first_entry = tl.program_id(0) // (width // VECTORS) * ENTRIES
     start = tl.multiple_of(first_entry & -(2 * half), LEAF)
@@ -120,8 +132,8 @@ def _merge(
         store_split(row_start(Out, b * N, width), j, i - start, width, vectors, (i < N)[None, :])
 
 
-def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> None:
-    """Leaves the eigenvectors in `batch.work`, split."""
+def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
+    """After each level of merges, yields the split vectors and the size of their groups. The last are in `work`."""
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
     part = part_type(schedule.dtype)
     # The levels take turns with two arrays, so that the last one writes to `work`.
@@ -138,6 +150,8 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) 
     for level in range(first, top):
         half = 1 << level
         tile = min(half, 128)  # Wide tiles share the cost of making U.
+        in_runs = half > RUN.value and part == torch.float16 and not schedule.reduced
+        lean = tile == 128 and part == torch.float16 and not in_runs  # Four programs then fit on a processor.
         schedule.launch(
             _merge,
             (triton.cdiv(padded, tile) * min(2 * half, padded) // LEAF.value, size),
@@ -145,8 +159,10 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) 
             *(arrays[(top - level) % 2], arrays[(top - level - 1) % 2], padded, half),
             VECTORS=LEAF.value,
             ENTRIES=tile,
-            IN_RUNS=half > RUN.value and part == torch.float16,
+            IN_RUNS=in_runs,
             POLES=128 // schedule.dtype.itemsize,
             num_warps=schedule.product_warps(),
-            num_stages=schedule.hardware.stages(deep=True),
+            num_stages=schedule.hardware.stages(deep=not lean),
+            maxnreg=128 if lean else None,
         )
+        yield arrays[(top - level - 1) % 2], min(2 * half, padded)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from eigh_autotune.kernels.conditioning import arrange, entries, restored, store_values
 from eigh_autotune.kernels.eigenvalues import merge_leaf, tear
-from eigh_autotune.kernels.eigenvectors import apply_leaf
+from eigh_autotune.kernels.eigenvectors import apply_levels
 from eigh_autotune.kernels.numbers import magnitude, scale_pair
 from eigh_autotune.kernels.reflector import extend, reflector
 from eigh_autotune.kernels.schedule import Schedule
@@ -92,7 +92,7 @@ def _solve_one(
     scaled = centre + step * tl.load(Table + (LEVELS * FIELDS + VALUE) * N + i).to(tl.float64)
     place = store_values(Values, Kept, scaled, i, n, count, status, largest)
     if VECTORS:
-        vectors = apply_leaf(Table, N, i, basis, LEVELS) * (1.0 / SCALE)
+        vectors = apply_levels(Table, N, i, basis, 0, LEVELS) * (1.0 / SCALE)
         vectors = restored(vectors, (rows < count) & (position < count)[None, :], own_row, status)
         tl.store(Vectors + (place[:, None] * n + columns), vectors, (rows < n) & (columns < n))
 

@@ -1,26 +1,49 @@
 """What the tiles of a team send each other in one step of the resident reduction, and where it lies.
 
 A box (see `mailbox.py`) is a list of lines of TILE words. Block i has BOUND + 1 lines: its part of A x from each
-block column, then its part of the row a. The scalar lines follow. Each is cut into groups of 16 words, and a scalar
+block column, then its part of the row a. The scalar lines follow. Each starts with eight groups of words, and a scalar
 is the sum of its groups over those lines; the last group holds single words instead.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.mailbox import is_warp_waiting, poll, send, thread_index, word
+from eigh_autotune.kernels.mailbox import poll, tagged, word
 from eigh_autotune.kernels.numbers import by_width, real_type
-from eigh_autotune.kernels.tiles import by_thread_row, pick
+from eigh_autotune.kernels.teams import tiles
+from eigh_autotune.kernels.threads import clock, count, in_any_lane, store
+from eigh_autotune.kernels.tiles import Place, by_row, column_offsets, only, total
 
 TILE = gl.constexpr(128)
 # Groups 0 to 2 hold x'A x, a word for each tile. These have a word for each block: x'x, v'x, w'x and a'x.
 XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
 SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
+FLIGHT = gl.constexpr(64)  # Cycles, for each block, until the messages of a large team have arrived.
+
+tile_count = gluon.jit(tiles)
+
+
+class Member(NamedTuple):
+    """A thread of a team."""
+
+    t: gl.tensor  # The entry of each line that it owns.
+    bi: gl.tensor  # Its tile's block row and block column.
+    bj: gl.tensor
+    blocks: gl.tensor
+    lines: gl.tensor  # From `own_lines`.
+
+
+@gluon.constexpr_function
+def group_words(bound: int) -> int:
+    """A narrow group takes fewer shuffles to add up, and more lines."""
+    return 4 if bound <= 8 else 16
 
 
 @gluon.constexpr_function
 def _scalar_lines(bound: int) -> int:
-    return -(-bound * (bound + 1) // 96)
+    return -(-bound * (bound + 1) // (6 * group_words(bound)))
 
 
 @gluon.constexpr_function
@@ -29,46 +52,58 @@ def box_words(bound: int) -> int:
 
 
 @gluon.jit
-def send_row(
-    line: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, FIRST: gl.constexpr = 0, COUNT: gl.constexpr = 8
+def line(block: gl.tensor, part: gl.tensor, BOUND: gl.constexpr) -> gl.tensor:
+    return (block * (BOUND + 1) + part) * TILE
+
+
+@gluon.jit
+def slot(group: gl.tensor, index: gl.tensor, BOUND: gl.constexpr, GROUPS: gl.constexpr = 1) -> gl.tensor:
+    """Where a scalar's word lies."""
+    WORDS: gl.constexpr = GROUPS * group_words(BOUND)
+    return (BOUND * (BOUND + 1) + index // WORDS) * TILE + group * group_words(BOUND) + index % WORDS
+
+
+@gluon.jit
+def _send_among(
+    Runs: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> None:
     """Registers cannot be indexed, so branches find the row among the eight of each thread."""
     if COUNT == 1:
-        entries = pick(by_thread_row(m), FIRST)
-        layout: gl.constexpr = entries.type.layout
-        owner = gl.arange(0, 16, gl.SliceLayout(1, layout))[:, None] == (row >> 2 & 15)
-        columns = gl.arange(0, TILE, gl.SliceLayout(0, layout))[None, :]
-        send(line + columns, entries, tag, owner, by_width(m.dtype, 4, 2))
+        entries = total(only(m, by_row(count(8) == FIRST)), 0)
+        store(Runs + column_offsets(TILE), tagged(entries, tag), True, by_width(m.dtype, 4, 2), FIRST)
     elif row & (64 if COUNT == 8 else COUNT // 2) == 0:
-        send_row(line, tag, row, m, FIRST, COUNT // 2)
+        _send_among(Runs, tag, row, m, FIRST, COUNT // 2)
     else:
-        send_row(line, tag, row, m, FIRST + COUNT // 2, COUNT // 2)
+        _send_among(Runs, tag, row, m, FIRST + COUNT // 2, COUNT // 2)
+
+
+@gluon.jit
+def send_row(Mail: gl.tensor, start: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, at: Place) -> None:
+    """Sends a row of the tile to the line at `start`."""
+    WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
+    if at.row == at.start + WIDTH * (row & 60):
+        _send_among(word(Mail, start, (at.column - at.start) >> (WIDTH // 4 + 1)), tag, row, m, 0, 8)
 
 
 @gluon.jit
 def _poll_block(
-    lines: gl.tensor, blocks: gl.tensor, tag: gl.tensor, late: gl.tensor, BOUND: gl.constexpr
+    Lines: gl.tensor, blocks: gl.tensor, tag: gl.tensor, late: gl.tensor, BOUND: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This thread's entries of A x and of a."""
-    a, late = poll(lines + BOUND * TILE, tag, True, late)
-    y, late = poll(lines, tag, True, late)
+    """This thread's entries of A x and of a. A team has at least half of BOUND blocks."""
+    a, late = poll(Lines + BOUND * TILE, tag, True, late)
+    y, late = poll(Lines, tag, True, late)
     for j in gl.static_range(1, BOUND):
-        part, late = poll(lines + j * TILE, tag, True if j < 2 or (BOUND > 4 and 2 * j <= BOUND) else j < blocks, late)
+        part, late = poll(Lines + j * TILE, tag, True if 2 * j < BOUND else j < blocks, late)
         y += part
     return y, a, late
 
 
 @gluon.jit
-def own_words(bi: gl.tensor, bj: gl.tensor, blocks: gl.tensor, BOUND: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Where this thread polls in a box: in blocks i and j, and in how many scalar lines. One thread takes a's entry at
-    alpha, which comes with the row a and moves with each step."""
-    t = thread_index() & (TILE - 1)
-    group = t >> 4
-    forms, sums = gl.cdiv(blocks * (blocks + 1) // 2 - t, 48), gl.cdiv(blocks - (t & 15), 16)
-    lines = gl.where(group < XX, forms, gl.where(group < SINGLES, sums, (t & 15 < 4).to(gl.int32)))
-    moving = t == 16 * SINGLES + 3
-    scalar = gl.where(moving, (blocks * (BOUND + 1) - 1) * TILE, BOUND * (BOUND + 1) * TILE + t)
-    return bi * (BOUND + 1) * TILE + t, bj * (BOUND + 1) * TILE + t, scalar, moving.to(gl.int32), lines
+def own_lines(t: gl.tensor, blocks: gl.tensor, BOUND: gl.constexpr) -> gl.tensor:
+    """In how many scalar lines thread t has a word."""
+    WORDS: gl.constexpr = group_words(BOUND)
+    forms, sums = gl.cdiv(tile_count(blocks) - t, 3 * WORDS), gl.cdiv(blocks - t % WORDS, WORDS)
+    return gl.where(t < XX * WORDS, forms, gl.where(t < SINGLES * WORDS, sums, (t < SINGLES * WORDS + 4).to(gl.int32)))
 
 
 @gluon.jit
@@ -76,25 +111,31 @@ def receive(
     Mail: gl.tensor,
     box: gl.tensor,
     tag: gl.tensor,
-    own: gl.tuple,
-    blocks: gl.tensor,
+    own: Member,
     edge: gl.tensor,
+    sent: gl.tensor,
     patience: gl.tensor,
     BOUND: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
     """Waits for this thread's words: (yi, ai, yj, aj, scalar part). Once out of patience it never waits again."""
-    in_i, in_j, in_scalars, moving, lines = own
-    Bi, Bj, Scalars = word(Mail, box + in_i), word(Mail, box + in_j), word(Mail, box + in_scalars + moving * edge)
+    t, bi, bj, blocks, lines = own
+    if BOUND > 8:  # A poll that comes too soon delays the very words that it waits for.
+        while clock() - sent < (FLIGHT * blocks).to(gl.uint32):
+            pass
+    Bi, Bj = word(Mail, box + line(bi, 0, BOUND), t), word(Mail, box + line(bj, 0, BOUND), t)
+    # One thread takes a's entry at alpha, which comes with the row a.
+    at = gl.where(t == SINGLES * group_words(BOUND) + 3, line(blocks, -1, BOUND) + edge, line(BOUND, 0, BOUND) + t)
+    Scalars = word(Mail, box, at)
     zero = (tag * 0).to(real_type(tag.dtype))
     yi, ai, yj, aj, scalar = zero, zero, zero, zero, zero
     polls, waiting = 0, True
     while waiting:
-        yi, ai, late = _poll_block(Bi, blocks, tag, tag * 0, BOUND)
-        yj, aj, late = _poll_block(Bj, blocks, tag, late, BOUND)
-        scalar, late = poll(Scalars, tag, lines > 0, late)
-        for line in gl.static_range(1, _scalar_lines(BOUND)):
-            part, late = poll(Scalars + line * TILE, tag, line < lines, late)
+        scalar, late = poll(Scalars, tag, lines > 0, tag * 0)
+        for index in gl.static_range(1, _scalar_lines(BOUND)):
+            part, late = poll(Scalars + index * TILE, tag, index < lines, late)
             scalar += part
+        yi, ai, late = _poll_block(Bi, blocks, tag, late, BOUND)
+        yj, aj, late = _poll_block(Bj, blocks, tag, late, BOUND)
         polls += 1
-        waiting = is_warp_waiting(late) & (polls < patience)
+        waiting = in_any_lane(late & 1 != 0) & (polls < patience)
     return (yi, ai, yj, aj, scalar), gl.where(polls < patience, patience, 0)

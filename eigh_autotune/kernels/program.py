@@ -20,7 +20,7 @@ from triton.runtime import driver
 from triton.runtime.cache import triton_key
 
 from eigh_autotune.kernels.compiler import Variant
-from eigh_autotune.kernels.schedule import Buffer, Lane, Launch, Parameter, Schedule
+from eigh_autotune.kernels.schedule import Buffer, Lane, Parameter, Schedule
 
 PARAMETERS = 5
 
@@ -51,7 +51,7 @@ class Program:
             chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
             constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
             binary = (kernel.function, kernel.packed_metadata, None, None, None)  # No hooks.
-            run = partial(kernel.run, *_grid(launch, kernel, device))
+            run = partial(kernel.run, *launch.grid, 1)
             self._steps.append((launch.lane, run, binary, itemgetter(*chosen, *constants)))
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -109,28 +109,3 @@ def _load(variant: Variant, device: torch.device) -> CompiledKernel:
     with torch.cuda.device(device):
         _ = kernel.run  # Builds the launcher and loads the binary.
     return kernel
-
-
-def _grid(launch: Launch, kernel: CompiledKernel, device: torch.device) -> tuple[int, int, int]:
-    """Programs that wait for each other must all be resident: take as few teams as finish in the fewest rounds."""
-    if launch.team <= 1:
-        return (*launch.grid, 1)
-    wanted, room = launch.grid[0] // launch.team, _resident(kernel, device) // launch.team
-    if room == 0:
-        raise RuntimeError(f"{device} cannot hold {launch.team} programs of {kernel.name} at once")
-    rounds = -(-wanted // room)
-    return -(-wanted // rounds) * launch.team, 1, 1
-
-
-def _resident(kernel: CompiledKernel, device: torch.device) -> int:
-    """How many programs of the compiled kernel the device holds at once."""
-    card: Any = torch.cuda.get_device_properties(device)
-    threads = 32 * kernel.metadata.num_warps
-    registers = -(-kernel.n_regs // 8) * 8  # Handed out in eights.
-    shared = kernel.metadata.shared + 1024  # The driver keeps 1 KiB per program.
-    each = min(
-        card.regs_per_multiprocessor // (registers * threads),
-        card.shared_memory_per_multiprocessor // shared,
-        card.max_threads_per_multi_processor // threads,
-    )
-    return each * card.multi_processor_count

@@ -58,6 +58,7 @@ class Parameter:
 
     position: int
     dtype: torch.dtype | None
+    aligned: bool = False  # To 16 bytes.
 
 
 class Lane(Enum):
@@ -74,7 +75,6 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     arguments: tuple[Buffer | Parameter | int, ...]
     settings: dict[str, Any]  # The kernel's constants and Triton's options, by name.
-    team: int  # If not 0, programs wait for each other in teams of this size, and `grid` is an upper bound.
     lane: Lane
 
 
@@ -87,8 +87,9 @@ class Schedule:
     `info`      (batch,) int32; written once and never read, because it may be pinned host memory
     """
 
-    def __init__(self, dtype: torch.dtype, hardware: Hardware) -> None:
+    def __init__(self, dtype: torch.dtype, hardware: Hardware, reduced: bool = False) -> None:
         self.dtype = dtype
+        self.reduced = reduced  # Kernels may work with about 16 bits in place of fp32's 24.
         self.word = torch.int64 if dtype == torch.float64 else torch.int32  # The integer of the same width.
         self.hardware = hardware
         self.matrices = Parameter(0, dtype)
@@ -126,9 +127,8 @@ class Schedule:
         kernel: Any,
         grid: int | tuple[int, int],
         *arguments: Buffer | Parameter | int,
-        team: int = 0,
         **settings: Any,
     ) -> None:
         """Run-time arguments go by position and come first in the kernel's signature; constants go by name."""
         shape = (grid, 1) if isinstance(grid, int) else grid
-        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, team, self._lane))
+        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, self._lane))

@@ -223,11 +223,12 @@ def recompute_z(
     size: tl.tensor,
     half: tl.tensor,
     UNROLL: tl.constexpr,
+    REDUCED: tl.constexpr = False,
 ) -> None:
     """z_i^2 is proportional to prod_j (root_j - p_i) / prod_{j != i} (p_j - p_i).
 
-    A far cluster gives thousands of nearly equal ratios near 1, whose rounding errors would all add up. Such ratios are
-    multiplied by way of their excess over 1, which keeps its relative accuracy.
+    A far cluster gives thousands of nearly equal ratios near 1, whose rounding errors would all add up. At full
+    precision such ratios are multiplied by way of their excess over 1, which keeps its relative accuracy.
     """
     real: tl.constexpr = Coupling.dtype.element_ty
     Secular, Root = Level + SECULAR * N, Level + ROOT * N
@@ -242,7 +243,7 @@ def recompute_z(
             origin, offset = load_pair(roots, u)
             inverse = divide(1.0, (other - pole).to(real))
             excess = ((origin - other).to(real) + offset) * inverse  # The ratio, less 1.
-            far = tl.abs(excess) < 1 / 16
+            far = False if REDUCED else tl.abs(excess) < 1 / 16
             growth = tl.where(far, growth + excess + growth * excess, growth)
             product = tl.where(
                 far | (other == pole), product, product * (((origin - pole).to(real) + offset) * inverse)

@@ -9,41 +9,84 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.chain import follow
+from eigh_autotune.kernels.numbers import by_width
 from eigh_autotune.kernels.reflector import extend, reflector
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import Batch
+from eigh_autotune.kernels.threads import count, held, lane_sum, load, store, thread_index, viewed
 from eigh_autotune.kernels.tiles import (
-    across_shares,
+    LINE,
+    Place,
     add_shares,
     by_column,
     by_row,
-    down_shares,
+    column_offsets,
     indices,
-    line_layout,
+    lay_out,
+    load_columns,
+    load_entry,
+    load_line,
+    load_rows,
     load_tile,
     only,
-    reflected,
-    shared,
-    shared_shares,
+    pick,
+    row_offsets,
+    store_entry,
+    store_shares,
+    store_tile,
+    total,
 )
+from eigh_autotune.kernels.updates import FIRST_FREE, find_parts, reflected, store_parts
+
+# Lines in shared memory. ROW is x, then alpha, then the diagonal so far. ABOVE is the row a.
+X, V, W, ROW, BETAS, ABOVE, TERMS, LINES = (gl.constexpr(FIRST_FREE.value + k) for k in range(8))
 
 
 @gluon.jit
-def _totals(terms: gl.tuple, Sums: gl.tuple) -> gl.tuple:
-    """The sum of each of several lines, through one barrier. Every thread adds up the warps' sums for itself."""
-    PARTS: gl.constexpr = terms[0].shape[0] // 32
-    for index in gl.static_range(len(terms)):
-        Sums[index].store(gl.sum(terms[index].reshape([PARTS, 32]), 1))
-    return [gl.sum(Sum.load(line_layout(gl.num_warps(), PARTS)), 0) for Sum in Sums]
+def _publish(at: Place, t: gl.tensor, k: gl.tensor, row: gl.tensor) -> gl.tensor:
+    """Takes this thread's entry of row k, and returns that of x."""
+    x = gl.where(t < k - 1, row, 0.0)
+    store_entry(at, X, x)
+    store_entry(at, ROW, row, t <= k)
+    tl.debug_barrier()
+    return x
 
 
 @gluon.jit
-def _store_row(Line: gl.tensor, row: gl.tensor, terms: gl.tensor, ROWS: gl.constexpr) -> None:
-    """`terms` is the tile with all its other rows zeroed."""
-    shares = down_shares(terms)
-    owner = gl.arange(0, 16, gl.SliceLayout(1, shares.type.layout))[:, None] == (row >> 2 & 15)
-    j = gl.arange(0, shares.shape[1], gl.SliceLayout(0, shares.type.layout))[None, :]
-    gl.store(gl.broadcast(Line + j, owner)[0], shares, owner & (j < ROWS))
+def _multiply(m: gl.tensor, at: Place, k: gl.tensor, ROWS: gl.constexpr, STOP: gl.constexpr) -> gl.tensor:
+    """Stores the shares of A x and the row a. Returns the warp's terms of x'A x and a'x."""
+    SIZE: gl.constexpr = 16 * m.shape[0]
+    WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
+    rows, columns = row_offsets(SIZE), column_offsets(SIZE)
+    i, j = by_row(rows), by_column(columns)
+    below, diagonal = (i < ROWS) & (j // 64 < i // 64), (i < ROWS) & (j // 64 == i // 64)
+    x_columns, x_rows = load_columns(at, X, SIZE), load_rows(at, X, SIZE)
+
+    is_above = at.row + WIDTH * rows == at.start + WIDTH * (k - 1)
+    a = total(only(m * by_row(is_above.to(m.dtype)), (below | diagonal) & (i >= STOP)), 0)
+    owner = at.row == at.start + WIDTH * (k - 1 & 60)
+    store(at.column + (ABOVE * LINE + WIDTH * columns), a, owner & (columns < ROWS), 16 // WIDTH)
+
+    terms = m * by_column(x_columns)
+    left = total(only(terms, below), 1)
+    across = left + total(only(terms, diagonal), 1)
+    store_shares(at.across, rows, across, ROWS)
+    form, ax = gl.sum(only((left + across) * x_rows, rows < ROWS), 0), gl.sum(only(a * x_columns, columns < ROWS), 0)
+    sums = lane_sum(gl.where(count(2) == 0, form, ax))
+    store_shares(at.down, columns, total(only(m * by_row(x_rows), below), 0), ROWS - 64)
+    return sums
+
+
+@gluon.jit
+def _totals(at: Place, terms: gl.tensor) -> gl.tensor:
+    """The sums of the warps' terms. This waits for all the warps, and so for their shares too."""
+    WARPS: gl.constexpr = gl.num_warps()
+    k = count(4)
+    store(at.start + TERMS * LINE + by_width(terms.dtype, 4, 8) * (held(thread_index() >> 5) + WARPS * k), terms, k < 3)
+    tl.debug_barrier()
+    fours = viewed(load_line(at, at.start, TERMS, count(4 * WARPS)), [WARPS, 4])
+    return total(viewed(total(fours, 1), [4, WARPS // 4]), 1)
 
 
 @gluon.jit(do_not_specialize=["top"])
@@ -56,48 +99,54 @@ def _eliminate_alone(
     SIZE: gl.constexpr,
     ROWS: gl.constexpr,
     STOP: gl.constexpr,
+    REDUCED: gl.constexpr,
+    CHAINED: gl.constexpr = False,
 ) -> None:
     """Eliminates rows `top` to STOP + 1, where `top` <= ROWS <= SIZE."""
-    real: gl.constexpr = Work.dtype.element_ty
-    b = gl.program_id(0).to(gl.int64)
-    A, D, E = Work + b * N * N, D + b * N, E + b * N
-    X, V, W = shared(real, [SIZE]), shared(real, [SIZE]), shared(real, [SIZE])
-    Across, Down = shared_shares(real, SIZE)
-    Sums = [shared(real, [SIZE // 32]) for _ in (0, 1, 2)]
-    t = gl.arange(0, SIZE, line_layout(gl.num_warps()))
+    follow(CHAINED)
+    at = lay_out(Work.dtype.element_ty, SIZE, LINES)
+    parts, zero = find_parts(at, REDUCED), at.zero
+    WIDTH: gl.constexpr = by_width(zero.dtype, 4, 8)
+    b, thread = gl.program_id(0).to(gl.int64), held(thread_index())
+    A, t = Work + b * N * N, thread & (SIZE - 1)
+    rows, columns = by_row(row_offsets(SIZE)), by_column(column_offsets(SIZE))
+    lower = (rows < ROWS) & (columns // 64 <= rows // 64)
+
     i, j = indices(SIZE)
-    held = (i < ROWS) & (j // 64 <= i // 64)
-    below = held & (j // 64 < i // 64)
-
-    m = load_tile(A + i * N + j, held & (i < top), top)
-    row = gl.load(A + top * N + t, t < top, 0.0)
-    X.store(gl.where(t < top - 1, row, 0.0))
-    gl.store(E + t, row, t == top - 1)
-    tl.debug_barrier()  # Or the compiler puts one into every step.
+    m = load_tile(A + (i * N + j), lower & (i < top))
+    x = _publish(at, t, top, load(A + (top * N + t), zero, t < top))
+    Reflector = A + (top * N + t)
     for k in range(top, STOP, -1):
-        # Shared memory takes no masked stores, so the row a and alpha go through the cache, in their own places.
-        Above = A + gl.multiple_of((k - 1) * N, 16)
-        _store_row(Above, k - 1, only(m * (i == k - 1).to(real), held & (i >= STOP)), ROWS)
-        Across.store(across_shares(only(m * by_column(X), below)))
-        Down.store(down_shares(only(m * by_row(X), held)))
-        tl.debug_barrier()
-        a, corner, alpha = gl.load(Above + t, t < ROWS, 0.0), gl.load(Above + k - 1), gl.load(E + k - 1)
-        x, y = gl.where(t < k - 1, row, 0.0), add_shares(Across) + add_shares(Down)
+        alpha = load(at.start + ROW * LINE + WIDTH * (k - 1), zero)
+        xx = lane_sum(gl.where(thread < SIZE, x * x, 0.0) if 32 * gl.num_warps() > SIZE else x * x)
+        sums, which = _multiply(m, at, k, ROWS, STOP), count(4)
+        sums = _totals(at, gl.where(which == 0, xx, gl.where(which == 1, pick(sums, 0), pick(sums, 1))))
+        corner = load(at.start + ABOVE * LINE + WIDTH * (k - 1), zero)
+        a = load_entry(at, ABOVE)
+        y = add_shares(at, SIZE, True, t < ROWS if ROWS < SIZE else True)
+        if ROWS > 64:
+            y += add_shares(at, SIZE, False, t < ROWS - 64)
 
-        xx, xax, ax = _totals((x * x, x * y, x * a), Sums)
-        beta, step = reflector(alpha, xx, xax, ax, corner)
+        beta, step = reflector(alpha, pick(sums, 0), pick(sums, 1), pick(sums, 2), corner)
         v, w, row = extend(step, x, y, a, t == k - 1)
-        X.store(gl.where(t < k - 2, row, 0.0))
-        V.store(v)
-        W.store(w)
-        gl.store(Above + N + t, v, t < k)
-        gl.store(D + t, row, t == k - 1)
-        gl.store(E + t, gl.where(t == k - 1, beta, row), (t == k - 1) | (t == k - 2))
-        m = reflected(m, V, W, V, W)
+        store(Reflector, v, t < k)
+        Reflector -= N
+        store_entry(at, BETAS, beta, t == k - 1)
+        if REDUCED:
+            store_parts(at, v, w, v, w)
+        else:
+            store_entry(at, V, v)
+            store_entry(at, W, w)
+        x = _publish(at, t, k - 1, row)
+        m = reflected(m, at, parts, V, V)
 
+    row, done = load_entry(at, ROW), (t >= STOP) & (t < top)
+    store(D + (b * N + t), row, done)
+    store(E + (b * N + t), load_entry(at, BETAS), done)
     if STOP > 0:
-        gl.store(A + i * N + j, m, held & (i < STOP))
-        gl.store(A + (STOP * N + t), row, t < STOP)
+        i, j = indices(SIZE)
+        store_tile(A + (i * N + j), m, lower & (rows < STOP))
+        store(Reflector, row, t < STOP)
 
 
 def solo_capacity(dtype: torch.dtype) -> int:
@@ -107,7 +156,7 @@ def solo_capacity(dtype: torch.dtype) -> int:
 
 def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
     """Eliminates rows `top` to 1. Each launch holds less than the last, and so runs faster or more at a time."""
-    for size, rows, stop in ((256, 256, 192), (256, 192, 128), (128, 128, 0)):
+    for size, rows, stop in ((256, 256, 192), (256, 192, 128), (128, 128, 64), (128, 64, 0)):
         if top > stop:
             schedule.launch(
                 _eliminate_alone,
@@ -116,6 +165,7 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
                 SIZE=size,
                 ROWS=rows,
                 STOP=stop,
+                REDUCED=schedule.reduced,
                 num_warps=size * schedule.dtype.itemsize // 128,
                 **({"maxnreg": 168} if size * schedule.dtype.itemsize == 512 else {}),
             )

@@ -53,11 +53,16 @@ def accumulate(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
         return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], total)))
 
 
+@triton.constexpr_function
+def _product_shape(a: list[int], b: list[int]) -> list[int]:
+    return [*list(a)[:-1], b[-1]]
+
+
 @triton.jit
 def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """a b, in units of SCALE."""
     real: tl.constexpr = tl.float64 if len(a) == 1 else tl.float32
-    return accumulate(a, b, tl.zeros([a[0].shape[0], b[0].shape[1]], real)) * (1.0 / SCALE)
+    return accumulate(a, b, tl.zeros(_product_shape(a[0].shape, b[0].shape), real)) * (1.0 / SCALE)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ holding its reflector, as in the resident reduction, which takes over as soon as
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.reflector import extend, reflector, tile_position
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import Batch
@@ -29,7 +30,9 @@ def _sweep(
     top: tl.tensor,
     stop: tl.tensor,
     N: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    follow(CHAINED)
     # Going back and forth starts each sweep on the tiles that the last one left in the cache.
     member = tl.where(k % 2 == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))
     b = tl.where(k % 2 == 0, tl.program_id(1), tl.num_programs(1) - 1 - tl.program_id(1)).to(tl.int64)
@@ -75,8 +78,10 @@ def _reflect(
     E: tl.tensor,
     k: tl.tensor,
     N: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """One block of v, w and the next row. Every program finds the scalars for itself."""
+    follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     Above, Row = Work + b * N * N + (k - 1) * N, Row + b * row_stride
     Parts, Forms = Parts + b * (N // TILE) * N, Forms + b * (N // TILE) * (N // TILE)

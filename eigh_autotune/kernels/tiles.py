@@ -1,72 +1,177 @@
-"""A square tile of a matrix in the registers of one program, and its products with vectors in shared memory.
+"""A square tile of a matrix in the registers of one program (see `threads.py`), and its products with vectors.
 
-Threads form 16 rows of 2 * warps columns. Each holds runs of four entries both ways, so that operands load 16 bytes at
-a time. A thread's share of a product goes through shared memory to the thread that owns that entry of the result,
-which costs fewer instructions than shuffles. Reshapes here only give registers new names.
+Threads form 16 rows of 2 * warps columns, and a warp is 8 rows of 4, as the tensor cores take it. Each thread holds
+runs of four entries both ways, so that operands load 16 bytes at a time. Vectors are lines in shared memory, and thread
+t owns entry t of each. A thread's share of a product goes through shared memory to the owner, which costs fewer
+instructions than shuffles.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.numbers import word_type
+from eigh_autotune.kernels.numbers import by_width, word_type
+from eigh_autotune.kernels.threads import (
+    count,
+    held,
+    held_one,
+    load,
+    shared_memory,
+    spread,
+    store,
+    thread_index,
+    viewed,
+)
+
+LINE = gl.constexpr(1024 + 64)  # Bytes from one line to the next, which starts in other banks.
+
+
+class Place(NamedTuple):
+    """A thread's addresses, each in the first line or the first plane. All that it reaches is at fixed distances."""
+
+    zero: gl.tensor  # In the tile's type.
+    start: gl.tensor
+    entry: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    across: gl.tensor
+    down: gl.tensor
+    shares: gl.tensor
 
 
 @gluon.constexpr_function
-def tile_layout(warps: int, size: int) -> gl.DistributedLinearLayout:
-    """A 16-byte load from shared memory costs half if lanes 1 or 2 apart read the same address: so rows and columns
-    each get one of the two lowest bits of the lane."""
-    wide = warps == 8
-    registers = [[0, 1], [0, 2], [1, 0], [2, 0]]
-    registers += [[0, step] for step in (32, 64, 128) if 8 * warps <= step < size]
-    registers += [[step, 0] for step in (64, 128) if step < size]
-    lanes = [[4, 0], [0, 4], [0, 8], [0, 16], [8, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 32]] * wide + [[16, 0], [32, 0]], [], [size, size])
-
-
-@gluon.constexpr_function
-def line_layout(warps: int, each: int = 1) -> gl.BlockedLayout:
-    return gl.BlockedLayout([each], [32], [warps], [0])
+def _plane(size: int) -> int:
+    """Bytes in a plane of shares. It has 16 for each entry, and gaps that keep a warp's stores in different banks."""
+    return 18 * size + 32
 
 
 @gluon.jit
-def shared(dtype: gl.constexpr, shape: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Each array is an allocation of its own, so that the compiler puts no barrier between stores to two of them."""
-    order: gl.constexpr = [0] if len(shape) == 1 else [1, 0]
-    return gl.allocate_shared_memory(dtype, shape, gl.SwizzledSharedLayout(1, 1, 1, order))
+def thread_position() -> tuple[gl.tensor, gl.tensor]:
+    """This thread's row and column among the threads."""
+    thread = thread_index()
+    warp = thread >> 5
+    return (thread >> 2 & 7) + warp // (gl.num_warps() // 2) * 8, (thread & 3) + warp % (gl.num_warps() // 2) * 4
 
 
 @gluon.jit
-def shared_shares(dtype: gl.constexpr, SIZE: gl.constexpr) -> tuple[gl.shared_memory_descriptor, ...]:
-    """Room for `across_shares` and `down_shares`, swizzled so that neighbouring lanes write to different banks."""
-    across = gl.allocate_shared_memory(dtype, [2 * gl.num_warps(), SIZE], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-    return across, gl.allocate_shared_memory(dtype, [16, SIZE], gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
+def _share(entry: gl.tensor, index: gl.tensor, SIZE: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    return (entry + (entry >> 3)) * 16 + index // (16 // WIDTH) * _plane(SIZE) + index % (16 // WIDTH) * WIDTH
+
+
+@gluon.jit
+def lay_out(real: gl.constexpr, SIZE: gl.constexpr, LINES: gl.constexpr) -> Place:
+    """Takes shared memory for that many lines and for the shares."""
+    WIDTH: gl.constexpr = by_width(real, 4, 8)
+    start = shared_memory(LINES * LINE + (16 + 2 * gl.num_warps()) * WIDTH // 16 * _plane(SIZE))
+    t, planes = thread_index() & (SIZE - 1), start + LINES * LINE
+    row, column = thread_position()
+    return Place(
+        gl.full([], 0, real),
+        start,
+        held(start + WIDTH * t),
+        held(start + 4 * WIDTH * row),
+        held(start + 4 * WIDTH * column),
+        held(planes + _share(4 * row, 16 + column, SIZE, WIDTH)),
+        held(planes + _share(4 * column, row, SIZE, WIDTH)),
+        held(planes + _share(t, t * 0, SIZE, WIDTH)),
+    )
+
+
+@gluon.jit
+def row_offsets(SIZE: gl.constexpr) -> gl.tensor:
+    """A thread's rows, counted from its first."""
+    r = count(SIZE // 16)
+    return (r >> 2) * 64 + (r & 3)
+
+
+@gluon.jit
+def column_offsets(SIZE: gl.constexpr) -> gl.tensor:
+    c = count(SIZE // (2 * gl.num_warps()))
+    return (c >> 2) * 8 * gl.num_warps() + (c & 3)
+
+
+@gluon.jit
+def by_row(x: gl.tensor) -> gl.tensor:
+    """A value for each of a thread's rows, for each of its entries."""
+    return spread(x, [x.shape[0], 1], [x.shape[0], x.shape[0] * 8 // gl.num_warps()])
+
+
+@gluon.jit
+def by_column(x: gl.tensor) -> gl.tensor:
+    return spread(x, [1, x.shape[0]], [x.shape[0] * gl.num_warps() // 8, x.shape[0]])
+
+
+@gluon.jit
+def total(terms: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    return viewed(gl.sum(terms, AXIS), [terms.shape[1 - AXIS]])
+
+
+@gluon.jit
+def load_entry(at: Place, WHICH: gl.constexpr) -> gl.tensor:
+    return load(at.entry + WHICH * LINE, at.zero)
+
+
+@gluon.jit
+def store_entry(at: Place, WHICH: gl.constexpr, x: gl.tensor, mask: gl.tensor = True) -> None:
+    store(at.entry + WHICH * LINE, x, mask)
+
+
+@gluon.jit
+def load_line(
+    at: Place, first: gl.tensor, WHICH: gl.constexpr, offsets: gl.tensor, mask: gl.tensor = True
+) -> gl.tensor:
+    """Entries of a line, in runs of four."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    return load(first + (WHICH * LINE + WIDTH * offsets), at.zero, mask, 16 // WIDTH)
+
+
+@gluon.jit
+def load_rows(at: Place, WHICH: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
+    return load_line(at, at.row, WHICH, row_offsets(SIZE))
+
+
+@gluon.jit
+def load_columns(at: Place, WHICH: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
+    return load_line(at, at.column, WHICH, column_offsets(SIZE))
+
+
+@gluon.jit
+def store_shares(first: gl.tensor, offsets: gl.tensor, shares: gl.tensor, ENTRIES: gl.constexpr) -> None:
+    """Those of the first ENTRIES rows, at `Place.across`, or columns, at `Place.down`."""
+    store(first + (offsets + (offsets >> 3)) * 16, shares, offsets < ENTRIES)
+
+
+@gluon.jit
+def add_shares(at: Place, SIZE: gl.constexpr, ACROSS: gl.constexpr, mask: gl.tensor = True) -> gl.tensor:
+    """This thread's entry of the row sums, or of the column sums."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    SHARES: gl.constexpr = 2 * gl.num_warps() if ACROSS else 16
+    index = count(SHARES) + (16 if ACROSS else 0)
+    shares = load(at.shares + _share(index * 0, index, SIZE, WIDTH), at.zero, mask, 16 // WIDTH)
+    return gl.sum(gl.sum(viewed(shares, [SHARES // 4, 4]), 1), 0)  # In fours, for a shorter chain of sums.
 
 
 @gluon.jit
 def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    layout: gl.constexpr = tile_layout(gl.num_warps(), SIZE)
-    return gl.arange(0, SIZE, gl.SliceLayout(1, layout))[:, None], gl.arange(0, SIZE, gl.SliceLayout(0, layout))[
-        None, :
-    ]
+    """The row and the column of each of a thread's entries."""
+    row, column = thread_position()
+    return by_row(held(4 * row) + row_offsets(SIZE)), by_column(held(4 * column) + column_offsets(SIZE))
 
 
 @gluon.jit
-def by_row(Line: gl.shared_memory_descriptor) -> gl.tensor:
-    return Line.load(gl.SliceLayout(1, tile_layout(gl.num_warps(), Line.shape[0])))[:, None]
-
-
-@gluon.jit
-def by_column(Line: gl.shared_memory_descriptor) -> gl.tensor:
-    return Line.load(gl.SliceLayout(0, tile_layout(gl.num_warps(), Line.shape[0])))[None, :]
-
-
-@gluon.jit
-def load_tile(Entries: gl.tensor, mask: gl.tensor, positive: gl.tensor) -> gl.tensor:
+def load_tile(Entries: gl.tensor, mask: gl.tensor) -> gl.tensor:
     """A wide load ties its values to consecutive registers, where they would share banks with their operands.
 
-    Multiplying by a 1 that the compiler cannot see, made from any positive integer, lets it place them freely.
+    Multiplying by a 1 that the compiler cannot see lets it place them freely.
     """
-    return gl.load(Entries, mask, 0.0) * gl.minimum(positive, 1).to(Entries.dtype.element_ty)
+    zero = gl.full([], 0, Entries.dtype.element_ty)
+    return load(Entries, zero, mask, by_width(zero.dtype, 4, 2)) * held_one().to(zero.dtype)
+
+
+@gluon.jit
+def store_tile(Entries: gl.tensor, m: gl.tensor, mask: gl.tensor) -> None:
+    store(Entries, m, mask, by_width(m.dtype, 4, 2))
 
 
 @gluon.jit
@@ -78,47 +183,6 @@ def only(x: gl.tensor, chosen: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pick(x: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr = 1) -> gl.tensor:
-    """Sums a few of the eight entries along the last axis, which lie in one thread."""
-    layout: gl.constexpr = x.type.layout
-    if len(x.shape) == 1:
-        index = gl.arange(0, 8, layout)
-    else:
-        index = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(0, layout)))[None, :][None, :, :]
-    return gl.sum(only(x, (index >= FIRST) & (index < FIRST + COUNT)), len(x.shape) - 1)
-
-
-@gluon.jit
-def by_thread_row(m: gl.tensor) -> gl.tensor:
-    """[row of threads, column, row within the thread]."""
-    HEIGHT: gl.constexpr = m.shape[0]
-    WIDTH: gl.constexpr = m.shape[1]
-    return m.reshape([HEIGHT // 64, 16, 4, WIDTH]).permute(1, 3, 0, 2).reshape([16, WIDTH, HEIGHT // 16])
-
-
-@gluon.jit
-def down_shares(terms: gl.tensor) -> gl.tensor:
-    """Each thread's part of the column sums: [row of threads, column]."""
-    return gl.sum(by_thread_row(terms), 2)
-
-
-@gluon.jit
-def across_shares(terms: gl.tensor) -> gl.tensor:
-    """Each thread's part of the row sums: [column of threads, row]."""
-    SIZE: gl.constexpr = terms.shape[0]
-    THREADS: gl.constexpr = 2 * gl.num_warps()
-    terms = terms.reshape([SIZE, SIZE // (4 * THREADS), THREADS, 4]).permute(2, 0, 1, 3)
-    return gl.sum(terms.reshape([THREADS, SIZE, SIZE // THREADS]), 2)
-
-
-@gluon.jit
-def add_shares(Shares: gl.shared_memory_descriptor) -> gl.tensor:
-    WARPS: gl.constexpr = gl.num_warps()
-    NEEDED: gl.constexpr = Shares.shape[1] // 32
-    columns: gl.constexpr = gl.BlockedLayout([Shares.shape[0], 1], [1, 32], [WARPS // NEEDED, NEEDED], [1, 0])
-    return gl.convert_layout(gl.sum(Shares.load(columns), 0), line_layout(WARPS), assert_trivial=True)
-
-
-@gluon.jit
-def reflected(m: gl.tensor, Vi: gl.tensor, Wi: gl.tensor, Vj: gl.tensor, Wj: gl.tensor) -> gl.tensor:
-    """m - v w' - w v', from the entries for its rows (i) and for its columns (j)."""
-    return m - by_row(Vi) * by_column(Wj) - by_row(Wi) * by_column(Vj)
+    """Sums a few of the entries."""
+    index = count(x.shape[0])
+    return gl.sum(only(x, (index >= FIRST) & (index < FIRST + COUNT)), 0)

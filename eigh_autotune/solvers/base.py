@@ -72,6 +72,10 @@ class KernelSolver(Solver):
             and torch.cuda.get_device_capability(problem.device) >= (8, 0)
         )
 
+    def largest_batch(self, problem: Problem) -> int:
+        """The most matrices that one schedule can take. Kernels index them with 32 bits."""
+        return (2**31 - 1) // problem.n**2
+
     def memory(self, problem: Problem) -> int:
         from eigh_autotune.kernels.schedule import Hardware
 

@@ -1,0 +1,15 @@
+"""Lets a launch start as the one ahead of it ends, which hides most of the gap between them. It needs sm_90.
+
+A kernel takes part by ending its signature with `CHAINED`, which `compiler.py` fills in, and beginning with `follow`.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+
+@triton.jit
+def follow(CHAINED: tl.constexpr) -> None:
+    """Waits until the writes of the launch ahead can be read."""
+    if CHAINED:
+        gdc_wait()
