@@ -16,7 +16,7 @@ from stand_ins import CPU, assert_solves, make_plan, shape, use_solvers
 from eigh_autotune import dispatch, settings, store
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.plan import Key, Plan, PlanError
-from eigh_autotune.solvers import KernelSolver, cusolver
+from eigh_autotune.solvers import KernelSolver, Tridiagonal, cusolver
 from eigh_autotune.solvers.torch_eigh import Torch
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +41,14 @@ def test_a_format_1_plan_opens_whole():
     assert [trial.milliseconds for trial in plan.runners_up] == [4.0]
     assert [trial.outcome for trial in plan.rejected] == ["inaccurate", "dropped", "failed"]
     assert plan.speedup == 1.5
+
+
+def test_a_plan_from_before_a_knob_was_added_opens_whole_and_keeps_its_meaning():
+    path = SAMPLE.with_stem("format-1-tridiagonal")
+    plan = store.read(path)
+    assert json.loads(plan.to_json()) == json.loads(path.read_text())
+    assert plan.key.accuracy == "fast" and not plan.is_edited
+    assert plan.build() == Tridiagonal(warps=4, fused=True, occupancy=3, slab=128, chunk=64, precision="full")
 
 
 def test_each_shipped_plan_loads_and_its_solver_supports_its_key(monkeypatch):

@@ -20,6 +20,7 @@ def _layout(shape: list[int], warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def count(SIZE: gl.constexpr) -> gl.tensor:
+    """0 to SIZE - 1, all in each thread."""
     return gl.arange(0, SIZE, _layout([SIZE], gl.num_warps()))
 
 
@@ -55,11 +56,11 @@ def shared_memory(BYTES: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def exchange(x: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
+def _from_lane(x: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
     """x from the lane whose index differs by the bits of LANES."""
     if x.dtype == gl.float64:
         bits = x.to(gl.int64, bitcast=True)
-        high, low = exchange((bits >> 32).to(gl.int32), LANES), exchange(bits.to(gl.uint32), LANES)
+        high, low = _from_lane((bits >> 32).to(gl.int32), LANES), _from_lane(bits.to(gl.uint32), LANES)
         return (high.to(gl.int64) << 32 | low.to(gl.int64)).to(x.dtype, bitcast=True)
     else:
         return gl.inline_asm_elementwise(
@@ -70,11 +71,12 @@ def exchange(x: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def held(x: gl.tensor) -> gl.tensor:
     """x, which the compiler can now neither work out again when it is needed nor see to be the same in all threads."""
-    return exchange(x, 0)
+    return _from_lane(x, 0)
 
 
 @gluon.jit
 def held_one() -> gl.tensor:
+    """The compiler would see through `held(1)`."""
     return gl.minimum(held(thread_index() + 1), 1)
 
 
@@ -84,7 +86,7 @@ def lane_sum(x: gl.tensor, LANES: gl.constexpr = 32) -> gl.tensor:
     if LANES == 1:
         return x
     else:
-        return lane_sum(x + exchange(x, LANES // 2), LANES // 2)
+        return lane_sum(x + _from_lane(x, LANES // 2), LANES // 2)
 
 
 @gluon.jit

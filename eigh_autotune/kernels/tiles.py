@@ -56,6 +56,7 @@ def thread_position() -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _share(entry: gl.tensor, index: gl.tensor, SIZE: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    """An entry has 16 shares of its column's sum, and then those of its row's."""
     return (entry + (entry >> 3)) * 16 + index // (16 // WIDTH) * _plane(SIZE) + index % (16 // WIDTH) * WIDTH
 
 
@@ -154,7 +155,7 @@ def add_shares(at: Place, SIZE: gl.constexpr, ACROSS: gl.constexpr, mask: gl.ten
 
 @gluon.jit
 def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The row and the column of each of a thread's entries."""
+    """The row and the column of each of a thread's entries. Each call is fresh, or addresses would outlive loops."""
     row, column = thread_position()
     return by_row(held(4 * row) + row_offsets(SIZE)), by_column(held(4 * column) + column_offsets(SIZE))
 
