@@ -13,7 +13,7 @@ from eigh_autotune.accuracy import gate, measure_each
 from eigh_autotune.execution import Executor
 from eigh_autotune.families import generate
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.solvers import KernelSolver, TensorSolver
+from eigh_autotune.solvers import KernelSolver, TensorSolver, Tridiagonal
 from eigh_autotune.solvers.torch_eigh import Torch
 
 CPU = torch.device("cpu")
@@ -313,7 +313,9 @@ def test_a_kernel_reads_column_major_input_in_place(launches):
     ("batch", "n", "largest"), [(640, 512, 640), (2**27, 4, 2**27 - 1), (70000, 65, 65535), (70000, 64, 70000)]
 )
 def test_a_kernels_slices_respect_its_index_limits(batch, n, largest):
-    assert runners.KernelRunner(Emulated(name="emulated"), Problem(CPU, torch.float32, batch, n)).largest == largest
+    problem = Problem(CPU, torch.float32, batch, n, vectors=False)
+    assert runners.KernelRunner(Tridiagonal(), problem).largest == largest
+    assert runners.KernelRunner(Tridiagonal(fused=False), problem).largest == (65535 if n == 64 else largest)
 
 
 def test_threads_share_an_executor_without_sharing_outcomes(launches):
