@@ -43,17 +43,16 @@ class Tridiagonal(KernelSolver):
     @classmethod
     def default(cls, problem: Problem) -> Self:
         """Work is spread thin while there is too little of it to fill a card."""
-        if problem.n > FUSED:
+        n = problem.n
+        if n > FUSED:
+            wide = problem.batch * n >= 12288 and (n > 384 or -n % 128 < 64)  # Half an idle slab counts at small n.
             # Large teams wait for messages and not for arithmetic, so reduced precision gains them nothing.
-            slab: Literal[64, 128] = 128 if problem.batch * problem.n >= 12288 else 64
-            return cls(slab=slab, precision="reduced" if _can_reduce(problem) and problem.n <= 1280 else "full")
-        if problem.n <= 16:
+            return cls(slab=128 if wide else 64, precision="reduced" if _can_reduce(problem) and n <= 1280 else "full")
+        if n <= 16:
             return cls(warps=1)
-        if problem.n <= 32:
+        if n <= 32:
             return cls(warps=4 if problem.batch <= 256 else 1)
-        if problem.batch <= 256:
-            return cls(warps=4)
-        return cls(warps=4 if problem.dtype == torch.float64 else 2, fused=problem.vectors)
+        return cls(warps=4 if problem.batch <= 256 or problem.dtype == torch.float64 else 2, fused=problem.vectors)
 
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
@@ -73,8 +72,8 @@ class Tridiagonal(KernelSolver):
             if matters[knob]
         }
         default = cls.default(problem)
-        # Past n = 32, one warp spills most of the matrix and takes twice as long to compile.
-        if drawn.get("fused") is False or (n > 32 and drawn.get("warps") == 1):
+        # Past n = 32, one warp with vectors spills most of them and takes twice as long to compile.
+        if drawn.get("fused") is False or (n > 32 and vectors and drawn.get("warps") == 1):
             drawn["warps"] = default.warps
         return cls.model_validate(dict(default) | drawn)
 
