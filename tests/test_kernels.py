@@ -60,6 +60,7 @@ def test_small_matrices_keep_the_promise_when_interpreted(interpret, kind, n, dt
     [
         (67, DOUBLE, True, True, "scattered"),  # Streamed rows, a merge of unequal halves, decoupled rows put back.
         (65, SINGLE, True, False, "wilkinson_glued_rotated"),
+        (129, DOUBLE, False, True, "dense(0)"),  # A column beyond the last panel.
         (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, with a panel of reflectors after each.
     ],
 )

@@ -1,8 +1,8 @@
 """Applies the reduction's reflectors to the tridiagonal matrix's eigenvectors, on tensor cores.
 
 A panel is PANEL reflectors, the rows of V. With L the unit lower triangle of V V' and Y = inverse(L) V, the panel
-takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, and the last is
-as wide as Z. V and Y are stored split (`split.py`), one after the other.
+takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, or as wide as Z
+if that is less. V and Y are stored split (`split.py`), one after the other.
 
 Each program takes its own slab of eigenvectors through a run of panels. A narrow panel can go ahead of the last
 merges, while the columns that it reaches belong to the first group's vectors alone.
@@ -37,9 +37,8 @@ HALF = tl.constexpr(64)
 def _panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
     """V, Y and their width."""
     panels = tl.cdiv(n - 1, PANEL)
-    squares = panels * (panels + 1) + (panels * PANEL < N).to(tl.int32)
-    V = row_start(Panels, b * squares + p * (p + 1), PANEL * PANEL)
-    width = tl.multiple_of(tl.where(p == panels - 1, N, (p + 1) * PANEL), HALF)
+    V = row_start(Panels, b * panels * (panels + 1) + p * (p + 1), PANEL * PANEL)
+    width = tl.multiple_of(tl.where(p == panels - 1, tl.minimum(panels * PANEL, N), (p + 1) * PANEL), HALF)
     return V, row_start(V, PANEL, width), width
 
 
@@ -151,18 +150,22 @@ def _restore(
     N: tl.tensor,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """Writes the vectors of a matrix that has decoupled rows, or no solution."""
+    """Writes the vectors of a matrix with decoupled rows or no solution, or else a column that no panel reaches."""
     follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     count, status = tl.load(Count + b), tl.load(Status + b)
+    Z, j = row_start(Work, b * N, N), tl.program_id(0) * HALF + tl.arange(0, HALF)
     if (count < n) | (status != SOLVED):
-        j = tl.program_id(0) * HALF + tl.arange(0, HALF)
         Rows = Vectors + b * n * n + tl.load(Place + b * N + j)[:, None] * n
         for first in range(0, N, HALF):
             i = first + tl.arange(0, HALF)
-            z = joined(load_split(row_start(Work, b * N, N), j, i, N)) * (1.0 / SCALE)
+            z = joined(load_split(Z, j, i, N)) * (1.0 / SCALE)
             z = restored(z, (j < count)[:, None] & (i < count)[None, :], j[:, None] == i[None, :], status)
             tl.store(Rows + tl.load(Order + b * N + i)[None, :], z, (j < n)[:, None] & (i < n)[None, :])
+    elif n % PANEL == 1:
+        last = n - 1 + tl.arange(0, 1)
+        column = joined(load_split(Z, j, last, N)) * (1.0 / SCALE)
+        tl.store(Vectors + b * n * n + (j[:, None] * n + last[None, :]), column, (j < n)[:, None])
 
 
 class Panels:
@@ -175,8 +178,7 @@ class Panels:
         self._slab = slab * 4 // schedule.dtype.itemsize
         self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.dtype.itemsize
 
-        squares = self._count * (self._count + 1) + (self._count * PANEL.value < batch.padded)
-        self._panels = schedule.reserve(schedule.dtype, batch.size, squares, PANEL.value**2)
+        self._panels = schedule.reserve(schedule.dtype, batch.size, self._count * (self._count + 1), PANEL.value**2)
         self._panels = self._panels.view(part_type(schedule.dtype))
         stages = schedule.hardware.stages(deep=True)
         schedule.launch(

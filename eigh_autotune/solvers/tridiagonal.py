@@ -45,7 +45,7 @@ class Tridiagonal(KernelSolver):
         """Work is spread thin while there is too little of it to fill a card."""
         n = problem.n
         if n > FUSED:
-            wide = problem.batch * n >= 12288 and (n > 384 or -n % 128 < 64)  # Half an idle slab counts at small n.
+            wide = problem.batch * n >= 12288
             # Large teams wait for messages and not for arithmetic, so reduced precision gains them nothing.
             return cls(slab=128 if wide else 64, precision="reduced" if _can_reduce(problem) and n <= 1280 else "full")
         if n <= 16:
