@@ -104,7 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
     results = []
     for path in options.results:
         try:
-            results.append(Results.model_validate_json(path.read_bytes()))
+            results.append(Results.model_validate_json(path.read_text("utf-8-sig")))
         except OSError as error:
             parser.error(f"cannot read {path}: {error.strerror}")
         except ValueError:

@@ -37,3 +37,10 @@ def test_the_figure_joins_the_sound_rows_of_all_files_and_is_reproducible(tmp_pa
     assert {"2x8", "3x8", "5x8", "H200, full: 4.00x", "H200, fast: 5.00x", "H200, full: 3.00x"} <= texts
     assert not {"4x8", "6x8"} & texts
     assert "random, H200, full: 7.00x geometric mean over 1 case" in capsys.readouterr().out
+
+
+def test_results_saved_again_by_a_windows_editor_are_read(tmp_path, capsys):
+    path = Path(results(tmp_path / "a.json", "full", dict(suite="contest", shape="2x8", speedup=2)))
+    path.write_text(path.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    runpy.run_path(str(SCRIPT))["main"]([str(path), "--out", str(tmp_path / "figure.svg")])
+    assert "contest, H200, full: 2.00x" in capsys.readouterr().out
