@@ -144,19 +144,22 @@ def test_programs_that_wait_for_each_other_all_fit_on_the_chip(problem, hardware
 
 def eliminated(launch, batch):
     """Runs of matrices, each with its first row and the row that it stops at."""
+    from eigh_autotune.kernels import messages
+
     given = given_to(launch)
     match launch.kernel.__name__:
         case "_reflect":
             return [(range(batch), given["k"], given["k"] - 1)]
         case "_eliminate":
             blocks = -(-given["top"] // 128)
-            stop, own = 128 * (blocks - 1), given["teams"] * blocks * (blocks + 1) // 2
+            base, own = 128 * (blocks - 1), given["teams"] * blocks * (blocks + 1) // 2
             ahead, spare = divmod(launch.grid[0] - own, blocks * (blocks - 1) // 2)
             assert ahead >= 0 and spare == 0
-            assert given["BOUND"] // 2 <= blocks - bool(ahead) and blocks <= given["BOUND"]
-            return [(range(given["first"], given["end"]), given["top"], stop), (range(ahead), stop, stop - 128)]
+            assert messages._fewest(given["BOUND"]) <= blocks - bool(ahead) and blocks <= given["BOUND"]
+            runs = [(range(given["first"], given["end"]), given["top"], base), (range(ahead), base, base - 128)]
+            return [(matrices, top, max(stop, given["floor"])) for matrices, top, stop in runs]
         case "_eliminate_alone":
-            assert given["STOP"] < given["top"] <= given["ROWS"] == given["STOP"] + 64
+            assert given["STOP"] <= given["ROWS"] - 64 < given["top"] <= given["ROWS"] <= given["SIZE"] + 64
             return [(range(batch), given["top"], given["STOP"])]
     return []
 

@@ -9,12 +9,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.mailbox import send, word
-from eigh_autotune.kernels.messages import AX, SINGLES, TILE, VX, WX, XX, Member, group_words, line, slot, tile_count
+from eigh_autotune.kernels.messages import (
+    AX,
+    SINGLES,
+    TILE,
+    VX,
+    WX,
+    XX,
+    Member,
+    group_words,
+    send_part,
+    slot,
+    tile_count,
+)
 from eigh_autotune.kernels.numbers import by_width
 from eigh_autotune.kernels.reflector import extend, reflector
 from eigh_autotune.kernels.threads import count, lane_sum, load, store, thread_index
 from eigh_autotune.kernels.tiles import (
-    LINE,
     Place,
     add_shares,
     by_column,
@@ -56,9 +67,9 @@ def _tile_sums(at: Place, t: gl.tensor, terms: gl.tensor) -> gl.tensor:
     """Thread k gets the sum of the warps' k-th terms. This waits for all the warps, and so for their shares too."""
     WIDTH: gl.constexpr = by_width(terms.dtype, 4, 8)
     warp = (t if gl.num_warps() == 4 else thread_index()) >> 5
-    store(at.start + TERMS * LINE + warp * 4 * WIDTH + WIDTH * count(terms.shape[0]), terms)
+    store(at.start + TERMS * at.line + warp * 4 * WIDTH + WIDTH * count(terms.shape[0]), terms)
     tl.debug_barrier()
-    return gl.sum(load(at.entry + (TERMS * LINE + 4 * WIDTH * count(gl.num_warps())), at.zero), 0)
+    return gl.sum(load(at.entry + (TERMS * at.line + 4 * WIDTH * count(gl.num_warps())), at.zero), 0)
 
 
 @gluon.jit
@@ -71,6 +82,7 @@ def multiply_and_send(
     own: Member,
     alpha: gl.tensor,
     BOUND: gl.constexpr,
+    TALLIED: gl.constexpr,
 ) -> None:
     """The tile's parts of A x and of the scalars. A tile on the diagonal needs one product, and sums its lines too."""
     t, bi, bj = own.t, own.bi, own.bj
@@ -86,17 +98,17 @@ def multiply_and_send(
         once = x if gl.num_warps() == 4 else gl.where(thread_index() < TILE, x, 0.0)
         terms = gl.where(k == 0, form, once * gl.where(k == 1, x, gl.where(k == 2, v, w)))
         sums = _tile_sums(at, t, lane_sum(terms))
-        yi = add_shares(at, TILE, True)
+        yi = add_shares(at, True)
         block_slot = slot(XX - 1, bj, BOUND) + group_words(BOUND) * t
         send(word(Mail, box, gl.where(t == 0, form_slot, block_slot)), sums, tag, t < 4)
     else:
         forms = lane_sum(gl.where(count(1) == 0, form, 0.0))
         store_shares(at.down, column_offsets(TILE), total(m * by_row(x_rows), 0), TILE)
         sums = _tile_sums(at, t, forms)
-        yi, yj = add_shares(at, TILE, True), add_shares(at, TILE, False)
+        yi, yj = add_shares(at, True), add_shares(at, False)
         send(word(Mail, box + form_slot), 2 * sums, tag, t == 0)
-        send(word(Mail, box + line(bj, bi, BOUND), t), yj, tag)
-    send(word(Mail, box + line(bi, bj, BOUND), t), yi, tag)
+        send_part(Mail, box, tag, (bj, bi), t, yj, BOUND, TALLIED)
+    send_part(Mail, box, tag, (bi, bj), t, yi, BOUND, TALLIED)
     send(word(Mail, box + slot(AX, bj, BOUND)), yi, tag, t == alpha)
 
 
@@ -104,7 +116,7 @@ def multiply_and_send(
 def _caught_up(y: gl.tensor, a: gl.tensor, v: gl.tensor, w: gl.tensor, lag: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     """A x and a as they are after the reflector (v, w), from their stale values."""
     vx, wx, v_alpha, w_alpha = lag
-    return y - v * wx - w * vx, a - v * w_alpha - w * v_alpha
+    return y + v * wx + w * vx, a + v * w_alpha + w * v_alpha
 
 
 @gluon.jit
@@ -115,14 +127,14 @@ def advance(at: Place, t: gl.tensor, got: gl.tuple, alphas: gl.tuple, BOUND: gl.
     xi, vi, wi = load_entry(at, XI), load_entry(at, VI), load_entry(at, WI)
     xj, vj, wj = load_entry(at, XJ), load_entry(at, VJ), load_entry(at, WJ)
     store_entry(at, WORDS, scalar)
-    store(at.start + SUMS * LINE + (t & -GROUP) * by_width(scalar.dtype, 4, 8) // GROUP, lane_sum(scalar, GROUP))
+    store(at.start + SUMS * at.line + (t & -GROUP) * by_width(scalar.dtype, 4, 8) // GROUP, lane_sum(scalar, GROUP))
     tl.debug_barrier()
     sums, singles = load_line(at, at.start, SUMS, count(8)), load_line(at, at.start, WORDS, SINGLES * GROUP + count(4))
 
     vx, wx, v_alpha, w_alpha = pick(sums, VX), pick(sums, WX), pick(singles, 1), pick(singles, 2)
     lag = (vx, wx, v_alpha, w_alpha)
     ax, corner = _caught_up(pick(sums, AX), pick(singles, 3), v_alpha, w_alpha, lag)
-    beta, step = reflector(pick(singles, 0), pick(sums, XX), pick(sums, 0, XX) - 2 * vx * wx, ax, corner)
+    beta, step = reflector(pick(singles, 0), pick(sums, XX), pick(sums, 0, XX) + 2 * vx * wx, ax, corner)
     yi, ai = _caught_up(yi, ai, vi, wi, lag)
     yj, aj = _caught_up(yj, aj, vj, wj, lag)
     store_entry(at, BETAS, beta, t == alphas[1])

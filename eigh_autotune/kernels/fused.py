@@ -47,7 +47,7 @@ def _reduce(m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: t
         beta, step = reflector(_pick(row, at_alpha), tl.sum(x * x), tl.sum(x * y), tl.sum(x * a), _pick(a, at_alpha))
         v, w, row = extend(step, x, y, a, at_alpha)
         previous = v[:, None]
-        m = m - previous * w[None, :] - w[:, None] * v[None, :]
+        m = m + previous * w[None, :] + w[:, None] * v[None, :]
         d, e = tl.where(at_alpha, row, d), tl.where(at_alpha, beta, e)
     tl.store(D + i, d)
     tl.store(E + i, e)

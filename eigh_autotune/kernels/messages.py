@@ -1,8 +1,9 @@
 """What the tiles of a team send each other in one step of the resident reduction, and where it lies.
 
 A box (see `mailbox.py`) is a list of lines of TILE words. Block i has BOUND + 1 lines: its part of A x from each
-block column, then its part of the row a. The scalar lines follow. Each starts with eight groups of words, and a scalar
-is the sum of its groups over those lines; the last group holds single words instead.
+block column, then its part of the row a. TALLIED parts (`tallies.py`) share the first four of them. The scalar lines
+follow. Each starts with eight groups of words, and a scalar is the sum of its groups over those lines; the last group
+holds single words instead.
 """
 
 from typing import NamedTuple
@@ -10,17 +11,19 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.mailbox import poll, tagged, word
+from eigh_autotune.kernels.mailbox import poll, send, tagged, word
 from eigh_autotune.kernels.numbers import by_width, real_type
+from eigh_autotune.kernels.tallies import KEPT, add_term, is_short, read_tally, settle, terms_in
 from eigh_autotune.kernels.teams import tiles
 from eigh_autotune.kernels.threads import clock, count, in_any_lane, store
 from eigh_autotune.kernels.tiles import Place, by_row, column_offsets, only, total
 
 TILE = gl.constexpr(128)
+BOUNDS = gl.constexpr((3, 4, 5, 6, 7, 8, 16, 28))  # A variant of the kernel serves block counts up to its BOUND.
 # Groups 0 to 2 hold x'A x, a word for each tile. These have a word for each block: x'x, v'x, w'x and a'x.
 XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
 SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
-FLIGHT = gl.constexpr(64)  # Cycles, for each block, until the messages of a large team have arrived.
+FLIGHT = gl.constexpr(64)  # Cycles, for each block, until the messages of a large team have arrived. Tallies take half.
 
 tile_count = gluon.jit(tiles)
 
@@ -33,6 +36,12 @@ class Member(NamedTuple):
     bj: gl.tensor
     blocks: gl.tensor
     lines: gl.tensor  # From `own_lines`.
+
+
+@gluon.constexpr_function
+def _fewest(bound: int) -> int:
+    """Blocks of the smallest team that a variant serves: one that goes ahead of the next smallest."""
+    return max(other for other in (2, *BOUNDS.value) if other < bound)
 
 
 @gluon.constexpr_function
@@ -64,6 +73,24 @@ def slot(group: gl.tensor, index: gl.tensor, BOUND: gl.constexpr, GROUPS: gl.con
 
 
 @gluon.jit
+def send_part(
+    Mail: gl.tensor,
+    box: gl.tensor,
+    tag: gl.tensor,
+    part: gl.tuple,
+    t: gl.tensor,
+    y: gl.tensor,
+    BOUND: gl.constexpr,
+    TALLIED: gl.constexpr,
+) -> None:
+    """This thread's entry of A x, for a block row and from a block column."""
+    if TALLIED:
+        add_term(word(Mail, box + line(part[0], 0, BOUND), 2 * t), y)
+    else:
+        send(word(Mail, box + line(part[0], part[1], BOUND), t), y, tag)
+
+
+@gluon.jit
 def _send_among(
     Runs: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> None:
@@ -87,14 +114,18 @@ def send_row(Mail: gl.tensor, start: gl.tensor, tag: gl.tensor, row: gl.tensor, 
 
 @gluon.jit
 def _poll_block(
-    Lines: gl.tensor, blocks: gl.tensor, tag: gl.tensor, late: gl.tensor, BOUND: gl.constexpr
+    Lines: gl.tensor, own: Member, before: gl.tensor, tag: gl.tensor, late: gl.tensor, BOUND: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This thread's entries of A x and of a. A team has at least half of BOUND blocks."""
+    """This thread's entries of A x and of a. The first is a tally if `before` counts its earlier terms."""
     a, late = poll(Lines + BOUND * TILE, tag, True, late)
-    y, late = poll(Lines, tag, True, late)
-    for j in gl.static_range(1, BOUND):
-        part, late = poll(Lines + j * TILE, tag, True if 2 * j < BOUND else j < blocks, late)
-        y += part
+    if before is None:
+        y, late = poll(Lines, tag, True, late)
+        for j in gl.static_range(1, BOUND):
+            part, late = poll(Lines + j * TILE, tag, True if j < _fewest(BOUND) else j < own.blocks, late)
+            y += part
+    else:
+        y = read_tally(word(Lines, 0, own.t))
+        late |= is_short(y, before + own.blocks)
     return y, a, late
 
 
@@ -115,12 +146,16 @@ def receive(
     edge: gl.tensor,
     sent: gl.tensor,
     patience: gl.tensor,
+    last: gl.tensor,
     BOUND: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
-    """Waits for this thread's words: (yi, ai, yj, aj, scalar part). Once out of patience it never waits again."""
+    """Waits for this thread's words: (yi, ai, yj, aj, scalar part). Once out of patience it never waits again.
+
+    `last` is where it keeps this box's two tallies, or None.
+    """
     t, bi, bj, blocks, lines = own
     if BOUND > 8:  # A poll that comes too soon delays the very words that it waits for.
-        while clock() - sent < (FLIGHT * blocks).to(gl.uint32):
+        while clock() - sent < ((FLIGHT if last is None else FLIGHT // 2) * blocks).to(gl.uint32):
             pass
     Bi, Bj = word(Mail, box + line(bi, 0, BOUND), t), word(Mail, box + line(bj, 0, BOUND), t)
     # One thread takes a's entry at alpha, which comes with the row a.
@@ -128,14 +163,21 @@ def receive(
     Scalars = word(Mail, box, at)
     zero = (tag * 0).to(real_type(tag.dtype))
     yi, ai, yj, aj, scalar = zero, zero, zero, zero, zero
+    if last is None:
+        before: gl.constexpr = (None, None)
+    else:
+        yi, yj = read_tally(last), read_tally(last + KEPT)
+        before = terms_in(yi), terms_in(yj)
     polls, waiting = 0, True
     while waiting:
         scalar, late = poll(Scalars, tag, lines > 0, tag * 0)
         for index in gl.static_range(1, _scalar_lines(BOUND)):
             part, late = poll(Scalars + index * TILE, tag, index < lines, late)
             scalar += part
-        yi, ai, late = _poll_block(Bi, blocks, tag, late, BOUND)
-        yj, aj, late = _poll_block(Bj, blocks, tag, late, BOUND)
+        yi, ai, late = _poll_block(Bi, own, before[0], tag, late, BOUND)
+        yj, aj, late = _poll_block(Bj, own, before[1], tag, late, BOUND)
         polls += 1
         waiting = in_any_lane(late & 1 != 0) & (polls < patience)
+    if last is not None:
+        yi, yj = settle(yi, last), settle(yj, last + KEPT)
     return (yi, ai, yj, aj, scalar), gl.where(polls < patience, patience, 0)

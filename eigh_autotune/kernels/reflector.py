@@ -3,7 +3,7 @@
 Rows are eliminated from the last one up. At row k, let alpha be its subdiagonal entry, x the entries left of alpha,
 and a the row above. The reflector H = I - v v' has v = scale (x + (alpha - beta) e), with e the unit vector at
 alpha, so A v = scale (A x + (alpha - beta) a). A x, x'x and x'A x do not depend on beta or scale: one pass over the
-matrix and one exchange serve a whole step. Then H A H = A - v w' - w v', with w = A v - (v'A v / 2) v.
+matrix and one exchange serve a whole step. Then H A H = A + v w' + w v', with w = (v'A v / 2) v - A v.
 """
 
 import triton
@@ -30,7 +30,7 @@ def reflector(
     v_last = gamma * scale
     av_last = ax * scale + v_last * corner
     half = 0.5 * ((xax * scale + v_last * ax) * scale + v_last * av_last)
-    return tl.where(live, beta, alpha), (scale, half, v_last, av_last - half * v_last)
+    return tl.where(live, beta, alpha), (scale, half, v_last, half * v_last - av_last)
 
 
 @triton.jit
@@ -40,8 +40,8 @@ def extend(
     """Entries of v, of w and of the updated row a, from the same entries of x, y = A x and a."""
     scale, half, v_last, w_last = step
     v = tl.where(at_alpha, v_last, x * scale)
-    w = y * scale + v_last * a - half * v
-    return v, w, a - v_last * w - w_last * v
+    w = half * v - (y * scale + v_last * a)
+    return v, w, a + v_last * w + w_last * v
 
 
 @triton.jit

@@ -18,19 +18,28 @@ from triton.experimental.gluon import language as gl
 from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.exchange import BETAS, LINES, ROW, VI, VJ, advance, multiply_and_send, publish
 from eigh_autotune.kernels.mailbox import BOXES, FIRST_TURN, PATIENCE, open_box, word
-from eigh_autotune.kernels.messages import TILE, Member, box_words, line, own_lines, receive, send_row, tile_count
+from eigh_autotune.kernels.messages import (
+    BOUNDS,
+    TILE,
+    Member,
+    box_words,
+    line,
+    own_lines,
+    receive,
+    send_row,
+    tile_count,
+)
 from eigh_autotune.kernels.reflector import tile_position
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import FAILED, Batch
+from eigh_autotune.kernels.tallies import KEPT, forget
 from eigh_autotune.kernels.teams import share_out, tiles
 from eigh_autotune.kernels.threads import clock, held, held_one, load, store, thread_index
 from eigh_autotune.kernels.tiles import indices, lay_out, load_entry, load_tile, store_tile
 from eigh_autotune.kernels.updates import find_parts, reflected
 
-BOUNDS = (4, 8, 16, 28)  # One variant serves all block counts up to its bound.
 
-
-@gluon.jit(do_not_specialize=["top", "first", "end", "teams"])
+@gluon.jit(do_not_specialize=["top", "floor", "first", "end", "teams"])
 def _eliminate(
     Work: gl.tensor,
     D: gl.tensor,
@@ -38,18 +47,21 @@ def _eliminate(
     Status: gl.tensor,
     Mail: gl.tensor,
     top: gl.tensor,
+    floor: gl.tensor,
     first: gl.tensor,
     end: gl.tensor,
     teams: gl.tensor,
     N: gl.tensor,
     BOUND: gl.constexpr,
     REDUCED: gl.constexpr,
+    TALLIED: gl.constexpr,
 ) -> None:
-    """Eliminates the rows from `top` down to just above the next multiple of TILE. i names rows, j columns.
+    """Eliminates the rows from `top` down to just above the next multiple of TILE, or `floor`.
 
-    Programs past the first `teams` teams are those that `Rounds` has go ahead.
+    i names rows, j columns. Programs past the first `teams` teams are those that `Rounds` has go ahead.
     """
-    at = lay_out(Work.dtype.element_ty, TILE, LINES)
+    t, one = held(thread_index() & (TILE - 1)), held_one()
+    at = lay_out(Work.dtype.element_ty, t, TILE, LINES + 8 * BOXES * TALLIED)  # Four lines hold KEPT bytes.
     parts, zero = find_parts(at, REDUCED), at.zero
     blocks, program, team = gl.cdiv(top, TILE), gl.program_id(0), 0
     if program >= teams * tile_count(blocks):
@@ -58,10 +70,13 @@ def _eliminate(
         blocks, top, first, end = blocks - 1, (blocks - 1) * TILE, 0, teams
     index = program // tile_count(blocks)
     bi, bj = tile_position(program % tile_count(blocks))
-    team, stop, last = team + index, (blocks - 1) * TILE, bi == blocks - 1
-    t, one = held(thread_index() & (TILE - 1)), held_one()
+    team, base, last = team + index, (blocks - 1) * TILE, bi == blocks - 1
+    stop = gl.maximum(base, floor)
     own = Member(t, bi, bj, blocks, own_lines(t, blocks, BOUND))
     turn, patience = gl.to_tensor(FIRST_TURN), gl.to_tensor(PATIENCE)
+    copies = at.entry + 4 * t + LINES * at.line  # Of each box's tallies, on both sides.
+    if TALLIED:
+        forget(copies, 2 * BOXES)
 
     for b in range(first + index, end, teams):
         A = Work + N.to(gl.int64) * N * b
@@ -81,25 +96,28 @@ def _eliminate(
             alpha_i, alpha_j = k - 1 - bi * TILE, k - 1 - bj * TILE
             box, tag = open_box(team, turn, one, box_words(BOUND), Mail.dtype.element_ty)
             turn += 1
-            multiply_and_send(Mail, box, tag, m, at, own, alpha_i, BOUND)
+            multiply_and_send(Mail, box, tag, m, at, own, alpha_i, BOUND, TALLIED)
             sent = clock()
             if k < top:  # At first there is no lag. The branch also keeps this work behind the sends.
                 m = reflected(m, at, parts, VI, VJ)
-            if last & (alpha_i > 0):
+            if last & (k - 1 > stop):
                 next_box, next_tag = open_box(team, turn, one, box_words(BOUND), Mail.dtype.element_ty)
                 send_row(Mail, next_box + line(bj, BOUND, BOUND), next_tag, alpha_i - 1, m, at)
 
-            got, patience = receive(Mail, box, tag, own, k - 1 - stop, sent, patience, BOUND)
+            tallies = copies + 2 * KEPT * (turn & BOXES - 1) if TALLIED else None
+            got, patience = receive(Mail, box, tag, own, k - 1 - base, sent, patience, tallies, BOUND)
             new_i, new_j = advance(at, t, got, (alpha_i, alpha_j), BOUND)
             store(word(A, k * N + bj * TILE, t), new_j[0], last & (t <= alpha_j))
             publish(at, t, (alpha_i - 1, alpha_j - 1), new_i, new_j, REDUCED)
 
         i, j = indices(TILE)
-        store_tile(A + ((bi * TILE + i) * N + bj * TILE + j), reflected(m, at, parts, VI, VJ), ~last)
-        row, corner = load_entry(at, ROW), (bj == blocks - 1) & (t < top - stop)
-        store(word(A, stop * N + bj * TILE, t), row, last & (bj < bi))
-        store(word(D, b * N + stop, t), row, corner)
-        store(word(E, b * N + stop, t), load_entry(at, BETAS), corner)
+        i, j = bi * TILE + i, bj * TILE + j
+        store_tile(A + (i * N + j), reflected(m, at, parts, VI, VJ), i < stop)
+        row, column = load_entry(at, ROW), bj * TILE + t
+        store(word(A, stop * N, column), row, last & (column < stop))
+        done = last & (column >= stop) & (column < top)
+        store(word(D, b * N, column), row, done)
+        store(word(E, b * N, column), load_entry(at, BETAS), done)
         store(Status + b, gl.to_tensor(FAILED), patience == 0)
 
 
@@ -112,7 +130,7 @@ def _clear(Words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.
 
 def capacity(slots: int) -> int:
     """The highest row that can be eliminated with room for this many tiles."""
-    return TILE.value * max(blocks for blocks in range(BOUNDS[-1] + 1) if tiles(blocks) <= slots)
+    return TILE.value * max(blocks for blocks in range(BOUNDS.value[-1] + 1) if tiles(blocks) <= slots)
 
 
 def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occupancy: int) -> None:
@@ -120,9 +138,10 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
     if top <= stop:
         return
     processors, tile = schedule.hardware.processors, TILE.value
+    can_tally = schedule.dtype.itemsize == 4 and schedule.hardware.shared_memory > 128 * 1024
     launches, words = [], 0
     for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, occupancy * processors):
-        bound = min(bound for bound in BOUNDS if bound >= rounds.blocks)
+        bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)
         launches.append((rounds, bound, words))
         words += BOXES.value * (rounds.teams + rounds.ahead) * box_words(bound)
     mail = schedule.reserve(schedule.word, words)
@@ -132,9 +151,11 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
             _eliminate,
             rounds.programs,
             *(batch.work, batch.diagonal, batch.subdiagonal, batch.status, mail.at(offset)),
-            *(min(top, rounds.blocks * tile), rounds.matrices.start, rounds.matrices.stop, rounds.teams, batch.padded),
+            *(min(top, rounds.blocks * tile), stop),
+            *(rounds.matrices.start, rounds.matrices.stop, rounds.teams, batch.padded),
             BOUND=bound,
             REDUCED=schedule.reduced,
+            TALLIED=can_tally and bound > 8,  # Smaller teams gain nothing.
             launch_cooperative_grid=True,  # The driver refuses programs that it cannot hold all at once.
             num_warps=schedule.dtype.itemsize,
             maxnreg=168 if rounds.programs > 2 * processors else 255,

@@ -44,12 +44,10 @@ def _sweep(
 
     vj = tl.load(V + j, pending, 0.0)
     m = tl.load(A + i[:, None] * N + j[None, :])
-    m -= tl.load(V + i, pending, 0.0)[:, None] * tl.load(W + j, pending, 0.0)[None, :]
-    m -= tl.load(W + i, pending, 0.0)[:, None] * vj[None, :]
+    m += tl.load(V + i, pending, 0.0)[:, None] * tl.load(W + j, pending, 0.0)[None, :]
+    m += tl.load(W + i, pending, 0.0)[:, None] * vj[None, :]
     tl.store(A + i[:, None] * N + j[None, :], m, pending & (i < k)[:, None])
-    if (k == stop) & (
-        bi ^ bj == 1
-    ):  # The resident reduction's diagonal tiles are twice as wide, and need both triangles.
+    if (k == stop) & (bi ^ bj == 1):  # The next reduction's diagonal tiles are twice as wide, and need both triangles.
         tl.store(A + j[None, :] * N + i[:, None], m)
     row_j = tl.load(Row + j)
     tl.store(A + (k + 1) * N + j, vj, pending & (bi == bj) & (j <= k))

@@ -122,6 +122,16 @@ def load(address: gl.tensor, other: gl.tensor, mask: gl.tensor = True, RUN: gl.c
 
 
 @gluon.jit
+def load_by_warp(address: gl.tensor) -> gl.tensor:
+    """Four lines of 32 floats in shared memory, in one instruction: lane k gets entry k of each.
+
+    Lane k names 16 bytes, the (k % 8)th of line k // 8. Addresses come four at a time, and the first counts.
+    """
+    ptx: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(ptx, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)
+
+
+@gluon.jit
 def store(
     address: gl.tensor, value: gl.tensor, mask: gl.tensor = True, RUN: gl.constexpr = 1, SITE: gl.constexpr = 0
 ) -> None:

@@ -17,6 +17,7 @@ from eigh_autotune.kernels.threads import (
     held,
     held_one,
     load,
+    load_by_warp,
     shared_memory,
     spread,
     store,
@@ -24,13 +25,12 @@ from eigh_autotune.kernels.threads import (
     viewed,
 )
 
-LINE = gl.constexpr(1024 + 64)  # Bytes from one line to the next, which starts in other banks.
-
 
 class Place(NamedTuple):
-    """A thread's addresses, each in the first line or the first plane. All that it reaches is at fixed distances."""
+    """A thread's addresses, each in the first line of its kind. All that it reaches is at fixed distances."""
 
     zero: gl.tensor  # In the tile's type.
+    line: gl.tensor  # Bytes from one line to the next.
     start: gl.tensor
     entry: gl.tensor
     row: gl.tensor
@@ -38,12 +38,6 @@ class Place(NamedTuple):
     across: gl.tensor
     down: gl.tensor
     shares: gl.tensor
-
-
-@gluon.constexpr_function
-def _plane(size: int) -> int:
-    """Bytes in a plane of shares. It has 16 for each entry, and gaps that keep a warp's stores in different banks."""
-    return 18 * size + 32
 
 
 @gluon.jit
@@ -55,28 +49,40 @@ def thread_position() -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _share(entry: gl.tensor, index: gl.tensor, SIZE: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
-    """An entry has 16 shares of its column's sum, and then those of its row's."""
-    return (entry + (entry >> 3)) * 16 + index // (16 // WIDTH) * _plane(SIZE) + index % (16 // WIDTH) * WIDTH
+def _share(index: gl.tensor, line: gl.tensor) -> gl.tensor:
+    """Where a line of shares starts: 16 for the columns' sums, and then those for the rows'."""
+    return index * line + (index & 2) * 16
 
 
 @gluon.jit
-def lay_out(real: gl.constexpr, SIZE: gl.constexpr, LINES: gl.constexpr) -> Place:
-    """Takes shared memory for that many lines and for the shares."""
+def lay_out(real: gl.constexpr, t: gl.tensor, ENTRIES: gl.constexpr, LINES: gl.constexpr) -> Place:
+    """Takes shared memory for that many lines, and for the shares. Gaps keep a warp's accesses in different banks."""
     WIDTH: gl.constexpr = by_width(real, 4, 8)
-    start = shared_memory(LINES * LINE + (16 + 2 * gl.num_warps()) * WIDTH // 16 * _plane(SIZE))
-    t, planes = thread_index() & (SIZE - 1), start + LINES * LINE
+    LINE: gl.constexpr = ENTRIES * WIDTH + by_width(real, 64, 144)
+    start = shared_memory((LINES + 16 + 2 * gl.num_warps()) * LINE)
+    shares = start + LINES * LINE
     row, column = thread_position()
+    own = _share(t >> 3 & 3, LINE) + 4 * (t & -32) + 16 * (t & 7) if WIDTH == 4 else WIDTH * t  # For `load_by_warp`.
     return Place(
         gl.full([], 0, real),
+        gl.to_tensor(LINE),
         start,
         held(start + WIDTH * t),
         held(start + 4 * WIDTH * row),
         held(start + 4 * WIDTH * column),
-        held(planes + _share(4 * row, 16 + column, SIZE, WIDTH)),
-        held(planes + _share(4 * column, row, SIZE, WIDTH)),
-        held(planes + _share(t, t * 0, SIZE, WIDTH)),
+        held(shares + _share(16 + column, LINE) + 4 * WIDTH * row),
+        held(shares + _share(row, LINE) + 4 * WIDTH * column),
+        held(shares + own),
     )
+
+
+@gluon.jit
+def moved(at: Place, entries: gl.tensor, rows: gl.tensor = 0, columns: gl.tensor = 0) -> Place:
+    """The place of a thread that owns a later entry of each line, or whose tile starts at a later row and column."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    e, i, j = WIDTH * entries, WIDTH * rows, WIDTH * columns
+    zero, line, start, entry, row, column, across, down, shares = at
+    return Place(zero, line, start, entry + e, row + i, column + j, across + i, down + j, shares + e)
 
 
 @gluon.jit
@@ -110,21 +116,19 @@ def total(terms: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def load_entry(at: Place, WHICH: gl.constexpr) -> gl.tensor:
-    return load(at.entry + WHICH * LINE, at.zero)
+    return load(at.entry + WHICH * at.line, at.zero)
 
 
 @gluon.jit
 def store_entry(at: Place, WHICH: gl.constexpr, x: gl.tensor, mask: gl.tensor = True) -> None:
-    store(at.entry + WHICH * LINE, x, mask)
+    store(at.entry + WHICH * at.line, x, mask)
 
 
 @gluon.jit
-def load_line(
-    at: Place, first: gl.tensor, WHICH: gl.constexpr, offsets: gl.tensor, mask: gl.tensor = True
-) -> gl.tensor:
+def load_line(at: Place, first: gl.tensor, WHICH: gl.constexpr, offsets: gl.tensor) -> gl.tensor:
     """Entries of a line, in runs of four."""
     WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
-    return load(first + (WHICH * LINE + WIDTH * offsets), at.zero, mask, 16 // WIDTH)
+    return load(first + (WHICH * at.line + WIDTH * offsets), at.zero, True, 16 // WIDTH)
 
 
 @gluon.jit
@@ -140,16 +144,17 @@ def load_columns(at: Place, WHICH: gl.constexpr, SIZE: gl.constexpr) -> gl.tenso
 @gluon.jit
 def store_shares(first: gl.tensor, offsets: gl.tensor, shares: gl.tensor, ENTRIES: gl.constexpr) -> None:
     """Those of the first ENTRIES rows, at `Place.across`, or columns, at `Place.down`."""
-    store(first + (offsets + (offsets >> 3)) * 16, shares, offsets < ENTRIES)
+    WIDTH: gl.constexpr = by_width(shares.dtype, 4, 8)
+    store(first + WIDTH * offsets, shares, offsets < ENTRIES, 16 // WIDTH)
 
 
 @gluon.jit
-def add_shares(at: Place, SIZE: gl.constexpr, ACROSS: gl.constexpr, mask: gl.tensor = True) -> gl.tensor:
+def add_shares(at: Place, ACROSS: gl.constexpr) -> gl.tensor:
     """This thread's entry of the row sums, or of the column sums."""
     WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
     SHARES: gl.constexpr = 2 * gl.num_warps() if ACROSS else 16
-    index = count(SHARES) + (16 if ACROSS else 0)
-    shares = load(at.shares + _share(index * 0, index, SIZE, WIDTH), at.zero, mask, 16 // WIDTH)
+    lines = at.shares + _share(count(SHARES) + (16 if ACROSS else 0), at.line)
+    shares = load_by_warp(lines) if WIDTH == 4 else load(lines, at.zero)
     return gl.sum(gl.sum(viewed(shares, [SHARES // 4, 4]), 1), 0)  # In fours, for a shorter chain of sums.
 
 

@@ -1,4 +1,4 @@
-"""The update m - v w' - w v' of a tile (`tiles.py`), from v and w in shared memory.
+"""The update m + v w' + w v' of a tile (`tiles.py`), from v and w in shared memory.
 
 At full precision that is two FMAs an entry. At reduced precision v and w are each a high and a low bf16 part, so that
 the update is one product of depth 8, and the tile is the accumulator of the tensor cores. They round each step towards
@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.threads import count, held, load, spread, thread_index, viewed
 from eigh_autotune.kernels.tiles import (
-    LINE,
     Place,
     by_column,
     by_row,
@@ -47,7 +46,7 @@ def _store_pair(at: Place, PARTS: gl.constexpr, a: gl.tensor, b: gl.tensor) -> N
 @gluon.jit
 def store_parts(at: Place, vi: gl.tensor, wi: gl.tensor, vj: gl.tensor, wj: gl.tensor) -> None:
     """From this thread's entries of v and w, among the tile's rows (i) and its columns (j)."""
-    _store_pair(at, ROW_PARTS, vi * -1.0, wi * -1.0)
+    _store_pair(at, ROW_PARTS, vi, wi)
     _store_pair(at, COLUMN_PARTS, wj, vj)
 
 
@@ -57,16 +56,34 @@ def find_parts(at: Place, REDUCED: gl.constexpr) -> gl.tuple:
     if REDUCED:
         thread = thread_index()
         column = at.column - 16 * (thread & 3) + 8 * (thread >> 2 & 7)
-        return held(at.row + (ROW_PARTS + (thread & 1)) * LINE), held(
-            column + (COLUMN_PARTS + (thread >> 1 & 1)) * LINE
+        return held(at.row + (ROW_PARTS + (thread & 1)) * at.line), held(
+            column + (COLUMN_PARTS + (thread >> 1 & 1)) * at.line
         )
     else:
         return ()
 
 
 @gluon.jit
+def moved_parts(parts: gl.tuple, rows: gl.constexpr, columns: gl.constexpr) -> gl.tuple:
+    """For a tile that starts at a later row and column."""
+    return () if len(parts) == 0 else (parts[0] + 4 * rows, parts[1] + 4 * columns)
+
+
+@gluon.jit
+def to_pieces(m: gl.tensor) -> gl.tensor:
+    """A piece is two neighbouring rows and two columns that are 2 apart. It takes four consecutive registers."""
+    ROWS: gl.constexpr = m.shape[0]
+    RUNS: gl.constexpr = m.shape[1] // 4
+    return viewed(m.reshape([ROWS // 2, 2, RUNS, 2, 2]).permute(0, 2, 4, 1, 3), [ROWS // 2, RUNS, 2, 2, 2])
+
+
+@gluon.jit
+def from_pieces(pieces: gl.tensor) -> gl.tensor:
+    return viewed(pieces.permute(0, 3, 1, 4, 2), [2 * pieces.shape[0], 4 * pieces.shape[1]])
+
+
+@gluon.jit
 def _on_tensor_cores(m: gl.tensor, parts: gl.tuple) -> gl.tensor:
-    """A piece is two neighbouring rows and two columns that are 2 apart."""
     ROWS: gl.constexpr = m.shape[0]
     RUNS: gl.constexpr = m.shape[1] // 4
     PIECES: gl.constexpr = [ROWS // 2, RUNS, 2, 2, 2]
@@ -74,9 +91,7 @@ def _on_tensor_cores(m: gl.tensor, parts: gl.tuple) -> gl.tensor:
     a = load(parts[0] + 4 * row_offsets(16 * ROWS), zero, RUN=4)
     b = load(parts[1] + 4 * ((c >> 1) * 8 * gl.num_warps() + (c & 1)), zero, RUN=2)
     a, b = spread(a, [ROWS // 2, 1, 1, 2, 1], PIECES), spread(b, [1, RUNS, 2, 1, 1], PIECES)
-    pieces = viewed(m.reshape([ROWS // 2, 2, RUNS, 2, 2]).permute(0, 2, 4, 1, 3), PIECES)
-    pieces = gl.inline_asm_elementwise(_MMA, _OPERANDS, [pieces, a, b], m.dtype, True, 4)
-    return viewed(pieces.permute(0, 3, 1, 4, 2), m.shape)
+    return from_pieces(gl.inline_asm_elementwise(_MMA, _OPERANDS, [to_pieces(m), a, b], m.dtype, True, 4))
 
 
 @gluon.jit
@@ -84,7 +99,7 @@ def reflected(m: gl.tensor, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl
     """From the parts if there are any, else from the lines of v at VI and VJ, each followed by that of w."""
     if len(parts) == 0:
         SIZE: gl.constexpr = 16 * m.shape[0]
-        m -= by_row(load_rows(at, VI, SIZE)) * by_column(load_columns(at, VJ + 1, SIZE))
-        return m - by_row(load_rows(at, VI + 1, SIZE)) * by_column(load_columns(at, VJ, SIZE))
+        m += by_row(load_rows(at, VI, SIZE)) * by_column(load_columns(at, VJ + 1, SIZE))
+        return m + by_row(load_rows(at, VI + 1, SIZE)) * by_column(load_columns(at, VJ, SIZE))
     else:
         return _on_tensor_cores(m, parts)
