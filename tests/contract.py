@@ -7,7 +7,8 @@ import torch
 
 from eigh_autotune.accuracy import Errors, exact_values, measure_each, promise
 from eigh_autotune.families import FAMILIES, HARD, generate
-from eigh_autotune.problem import Problem
+from eigh_autotune.problem import Info, Problem
+from eigh_autotune.runners import outputs
 
 EVERY_FAMILY = tuple(dict.fromkeys(FAMILIES + HARD))
 
@@ -77,3 +78,18 @@ def assert_solves(case, values, vectors, limits=None):
     for index in torch.where((decoupled & ~answers.any(2)).any(1))[0].tolist():
         faults.append(f"{names[index]}: a decoupled row is not returned exactly")
     assert not faults, f"n = {n}, {len(faults)} faults\n" + "\n".join(faults[:20])
+
+
+def assert_unaided(inputs, solution, limits=None):
+    """No matrix needed solving again."""
+    assert solution.info.tolist() == [Info.SOLVED] * len(inputs.a)
+    assert_solves(inputs, solution.values, solution.vectors, limits)
+
+
+def launched(schedule, a, vectors=True):
+    """What the kernels alone make of the lower triangles, on a GPU."""
+    from eigh_autotune.kernels.program import Program
+
+    solution = outputs(a, vectors)
+    Program(schedule, a.device)(a, False, *solution)
+    return solution

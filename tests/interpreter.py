@@ -24,7 +24,7 @@ def new_process(initializer=None):
 
 @contextmanager
 def interpreter():
-    """Gives a function of (solver, a, upper=False, vectors=True) that returns a `Solution`."""
+    """Gives a function of (solver, a, upper=False, vectors=True, accuracy="full") that returns a `Solution`."""
     with new_process(_start) as process:
         yield lambda *arguments, **options: process.submit(_interpret, *arguments, **options).result()
 
@@ -45,9 +45,9 @@ def _start():
     memory.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
 
 
-def _interpret(solver, a, upper=False, vectors=True):
+def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
     batch, n, _ = a.shape
-    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors), HARDWARE)
+    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), HARDWARE)
     workspace = torch.full((schedule.workspace,), 0xFF, dtype=torch.uint8)  # NaN wherever nothing is written.
     values, rows = a.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
     info = torch.full((batch,), 7, dtype=torch.int32)

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from contract import Case, assert_solves, bits, case, one_triangle
+from contract import Case, assert_unaided, bits, case, launched, one_triangle
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from interpreter import interpreter, new_process
@@ -13,7 +13,6 @@ from eigh_autotune.accuracy import gate
 from eigh_autotune.families import HARD, generate
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.runners import outputs
 from eigh_autotune.solvers import BY_NAME, KernelSolver, Tridiagonal
 from eigh_autotune.solvers.tridiagonal import FUSED, LARGEST
 from eigh_autotune.tuning.space import Space
@@ -30,11 +29,6 @@ TELLING = ("dense(0)", "dense(12)", "ones_spiked", "clustered", "scattered", "ti
 def interpret():
     with interpreter() as run:
         yield run
-
-
-def assert_unaided(inputs, solution, limits=None):
-    assert solution.info.tolist() == [Info.SOLVED] * len(inputs.a)
-    assert_solves(inputs, solution.values, solution.vectors, limits)
 
 
 @pytest.mark.parametrize("kind", KERNELS)
@@ -68,6 +62,12 @@ def test_the_stages_keep_the_promise_when_interpreted(interpret, n, dtype, upper
     inputs = case(n, dtype, names=(name,))
     solver = Tridiagonal.default(inputs.problem(vectors))
     assert_unaided(inputs, interpret(solver, one_triangle(inputs.a, upper), upper, vectors))
+
+
+@pytest.mark.parametrize(("diagonal", "scale"), [(0.0, 1.0), (1e-30, 1e30), (0.4, 1.0)])
+def test_the_diagonal_need_not_tell_the_scale_when_interpreted(interpret, diagonal, scale):
+    inputs = Case.of((generate("dense(0)", 1, 35)[0] * scale).fill_diagonal_(diagonal)[None])
+    assert_unaided(inputs, interpret(Tridiagonal(fused=False), one_triangle(inputs.a, True), True, False))
 
 
 def test_the_stages_find_the_values_of_a_small_matrix_when_interpreted(interpret):
@@ -191,23 +191,16 @@ def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem,
     assert applied == list(range(-(-(problem.n - 1) // 128) if problem.vectors and problem.n > FUSED else 0))
 
 
+@pytest.mark.parametrize("precision", ["reduced", "graded"])
 @pytest.mark.parametrize(("dtype", "n"), [(SINGLE, 300), (DOUBLE, 300), (SINGLE, 30)])
-def test_reduced_precision_is_for_the_fast_tier_alone(monkeypatch, dtype, n):
+def test_lower_precisions_are_for_the_fast_tier_alone(monkeypatch, dtype, n, precision):
     monkeypatch.setattr(KernelSolver, "supports", lambda *_: True)
     full = Problem(GPU, dtype, 8, n)
-    fast, reduced = full._replace(accuracy="fast"), Tridiagonal(precision="reduced")
+    fast, reduced = full._replace(accuracy="fast"), Tridiagonal(precision=precision)
     assert reduced.supports(fast) and not reduced.supports(full)
     settings = Space(Tridiagonal, full, "knobs", None).around(Tridiagonal.default(full))
     assert {each.precision for each in (Tridiagonal(), Tridiagonal.default(full), *settings)} == {"full"}
     assert reduced.schedule(fast, Hardware(90, 132, 227 * 1024)).reduced == (dtype == SINGLE and n > FUSED)
-
-
-def launched(schedule, a, vectors=True):
-    from eigh_autotune.kernels.program import Program
-
-    solution = outputs(a, vectors)
-    Program(schedule, GPU)(a, False, *solution)
-    return solution
 
 
 def assert_meets_gate(inputs, solver=None, accuracy="full", vectors=True, **hardware):
@@ -234,11 +227,33 @@ def test_large_matrices_meet_the_gate(n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("accuracy", ["full", "fast"])
-@pytest.mark.parametrize("n", [65, 130, 257, 512, 700, 1153])
-def test_every_family_meets_the_gate_of_each_precision(n, accuracy):
-    solver = Tridiagonal(precision="reduced" if accuracy == "fast" else "full")
-    assert_meets_gate(case(n, SINGLE, GPU), solver, accuracy)
+@pytest.mark.parametrize("precision", ["full", "reduced", "graded"])
+@pytest.mark.parametrize(("n", "lanes"), [(65, 1), (130, 4), (257, 1), (512, 1), (700, 4), (1153, 4)])
+def test_every_family_meets_the_gate_of_each_precision(n, lanes, precision):
+    solver = Tridiagonal(precision=precision, lanes=lanes)
+    assert_meets_gate(case(n, SINGLE, GPU), solver, "full" if precision == "full" else "fast")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["full", "reduced"])
+@pytest.mark.parametrize("n", [258, 290, 321, 322, 449])
+def test_every_family_meets_the_gate_with_rows_in_shared_memory(n, precision):
+    """With few processors, these matrices count as a large batch."""
+    solver = Tridiagonal(precision=precision)
+    assert_meets_gate(case(n, SINGLE, GPU), solver, "full" if precision == "full" else "fast", processors=20)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [1100, 3300])
+def test_large_teams_add_up_products_of_any_size_the_same_way_each_time(n):
+    """The first matrix's products are as large as its scale allows, and those of the next two nearly vanish."""
+    a = torch.cat([generate(name, 1, n, device=GPU) for name in ("ones", "dense(12)", "dense(0)")])
+    a[0] = (15.9 * a[0]).fill_diagonal_(1.99)
+    a[2] *= 1e-9
+    a[2, 0, 0] = 1
+    assert_meets_gate(Case.of(a))
+    schedule = schedule_of(Problem(GPU, SINGLE, len(a), n), Hardware.of(GPU))
+    assert torch.equal(bits(launched(schedule, a).vectors), bits(launched(schedule, a).vectors))
 
 
 @pytest.mark.gpu
@@ -249,13 +264,14 @@ def test_the_stages_find_the_values_of_small_matrices(n, dtype):
 
 
 @pytest.mark.gpu
-def test_large_matrices_meet_the_fast_gate_at_reduced_precision():
+@pytest.mark.parametrize("precision", ["reduced", "graded"])
+def test_large_matrices_meet_the_fast_gate_at_lower_precisions(precision):
     inputs = case(3600, SINGLE, GPU, ("dense(0)", "dense(12)", "clustered", "ones"))
-    assert_meets_gate(inputs, Tridiagonal(precision="reduced"), "fast")
+    assert_meets_gate(inputs, Tridiagonal(precision=precision), "fast")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "batch"), [(24, 9000), (421, 200)])
+@pytest.mark.parametrize(("n", "batch"), [(24, 9000), (421, 200), (421, 60)])
 def test_bits_do_not_depend_on_the_place_in_the_batch(n, batch):
     """The batches are large enough for each program or team to take several matrices in turn."""
     some = case(n, SINGLE, GPU, (*TELLING, "dense(2)")).a

@@ -13,3 +13,9 @@ def follow(CHAINED: tl.constexpr) -> None:
     """Waits until the writes of the launch ahead can be read."""
     if CHAINED:
         gdc_wait()
+
+
+@triton.jit
+def backwards() -> tl.tensor:
+    """This program's matrix, counted from the last, which the launch ahead has left in the cache."""
+    return (tl.num_programs(1) - 1 - tl.program_id(1)).to(tl.int64)

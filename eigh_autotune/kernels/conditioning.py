@@ -3,19 +3,22 @@
 A row with no entry off the diagonal is decoupled. Such rows are moved behind the `count` coupled ones and treated as
 padding; their eigenpairs come from the input, exactly. The scale is a power of two taken from the coupled rows. A
 matrix that is not finite has no coupled rows, so no later stage meets NaN, and its outputs are NaN.
+
+Most matrices are read once: they are copied as they are surveyed, with a scale guessed from the diagonal.
 """
 
 import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.chain import follow
-from eigh_autotune.kernels.numbers import is_finite, magnitude, scale_pair, word_type
+from eigh_autotune.kernels.numbers import by_width, is_finite, magnitude, scale_pair
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import NOT_FINITE, SOLVED, Batch
 
-STRIP = tl.constexpr(32)
 TILE = tl.constexpr(64)
-MIRRORED = tl.constexpr(128)  # The reductions want both triangles of their diagonal tiles.
+MIRRORED = tl.constexpr(2)  # The reductions want both triangles of diagonal blocks this many tiles wide.
+SAMPLES = tl.constexpr(32)
+SLACK = tl.constexpr(3)  # Powers of two by which the largest entry may exceed the guess.
 
 
 @triton.jit
@@ -28,7 +31,10 @@ def entries(A: tl.tensor, upper: tl.tensor, n: tl.tensor, i: tl.tensor, j: tl.te
 
 @triton.jit
 def arrange(reach: tl.tensor, diagonal: tl.tensor, i: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Each row's position, then count, status and largest. `reach` is a row's largest `magnitude` off the diagonal."""
+    """Each row's position, then count, status and largest.
+
+    `reach` is 0 for a decoupled row. Its maximum is the largest `magnitude` off the diagonal.
+    """
     bits = tl.maximum(reach, magnitude(diagonal))
     finite = is_finite(tl.max(bits))
     coupled = (reach > 0) & finite
@@ -71,92 +77,110 @@ def restored(vectors: tl.tensor, coupled: tl.tensor, own_row: tl.tensor, status:
 
 
 @triton.jit
-def _largest_along(
-    A: tl.tensor, n: tl.tensor, first: tl.tensor, before: tl.tensor, ALONG_ROWS: tl.constexpr
-) -> tl.tensor:
-    """For a strip of rows or of columns, the largest entry before the diagonal or after it."""
-    i = first + tl.arange(0, STRIP)[:, None]
-    largest = tl.zeros([STRIP, 128], word_type(A.dtype.element_ty))
-    for start in range(tl.where(before, 0, first), tl.where(before, first + STRIP, n), 128):
-        j = start + tl.arange(0, 128)[None, :]
-        mask = (i < n) & (j < n) & tl.where(before, j < i, j > i)
-        largest = tl.maximum(largest, magnitude(tl.load(A + (i * n + j if ALONG_ROWS else j * n + i), mask, 0.0)))
-    return tl.max(largest, 1)
+def _guess(A: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The largest `magnitude` among some entries spread along the diagonal."""
+    return tl.max(magnitude(tl.load(A + tl.arange(0, SAMPLES) * (n - 1) // (SAMPLES - 1) * (n + 1))))
 
 
 @triton.jit(do_not_specialize=["n"])
 def _survey(
-    Matrices: tl.tensor, upper: tl.tensor, Reach: tl.tensor, n: tl.tensor, N: tl.tensor, CHAINED: tl.constexpr = False
+    Matrices: tl.tensor,
+    upper: tl.tensor,
+    Sums: tl.tensor,
+    Peaks: tl.tensor,
+    Work: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    """Copies a tile. Off the diagonal, it notes the largest entry, and its part of each row's sum of magnitudes."""
     follow(CHAINED)
-    b, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * STRIP
-    A = Matrices + b * n * n
-    reach = tl.maximum(_largest_along(A, n, first, upper == 0, True), _largest_along(A, n, first, upper != 0, False))
-    tl.store(Reach + b * N + first + tl.arange(0, STRIP), reach)
+    b, tiles = tl.program_id(1).to(tl.int64), N // TILE
+    row, column = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if column // MIRRORED <= row // MIRRORED:
+        A, Sums = Matrices + b * n * n, Sums + b * tiles * N
+        i, j = row * TILE + tl.arange(0, TILE)[:, None], column * TILE + tl.arange(0, TILE)[None, :]
+        m = entries(A, upper, n, i, j, (i < n) & (j < n))
+        tl.store(Work + b * N * N + (i * N + j), m * scale_pair(_guess(A, n))[0])
+        m = tl.where(i == j, 0.0, tl.abs(m))
+        tl.store(Peaks + (b * tiles + row) * tiles + column, tl.max(magnitude(m)))
+        tl.store(Sums + column * N + i, tl.sum(m, 1, keep_dims=True))
+        if column // MIRRORED < row // MIRRORED:
+            tl.store(Sums + row * N + j, tl.sum(m, 0, keep_dims=True))
 
 
 @triton.jit(do_not_specialize=["n"])
 def _arrange(
     Matrices: tl.tensor,
-    Reach: tl.tensor,
+    Sums: tl.tensor,
+    Peaks: tl.tensor,
     Order: tl.tensor,
     Kept: tl.tensor,
     Count: tl.tensor,
     Status: tl.tensor,
     Largest: tl.tensor,
+    Norm: tl.tensor,
+    D: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     follow(CHAINED)
-    b, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    diagonal = tl.load(Matrices + b * n * n + i * (n + 1), i < n, 0.0)
-    position, count, status, largest = arrange(tl.load(Reach + b * N + i, i < n, 0), diagonal, i)
+    b, i, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), N // TILE
+    A = Matrices + b * n * n
+    diagonal = tl.load(A + i * (n + 1), i < n, 0.0)
+    sums, peaks = tl.zeros_like(diagonal), tl.zeros([BLOCK], Peaks.dtype.element_ty)
+    for tile in tl.range(tiles, loop_unroll_factor=4):
+        sums += tl.load(Sums + (b * tiles + tile) * N + i, i < n, 0.0)
+        peaks = tl.maximum(peaks, tl.load(Peaks + (b * tiles + tile) * tiles + i, i <= tile, 0))
+    position, count, status, largest = arrange(tl.where(sums == 0, 0, tl.max(peaks)), diagonal, i)
+    guess = _guess(A, n)
+    largest = tl.where(
+        (count == n) & (largest - guess < by_width(guess.dtype, SLACK << 23, SLACK << 52)), guess, largest
+    )
     tl.store(Order + b * N + position, i, i < N)
     tl.store(Kept + b * N + position, diagonal, i < N)
     tl.store(Count + b, count)
     tl.store(Status + b, status)
     tl.store(Largest + b, largest)
+    tl.store(Norm + b, tl.max(sums + tl.abs(diagonal)))
+    # The reduction writes every diagonal entry but the last.
+    tl.store(D + b * N + i, tl.where(count == n, diagonal * scale_pair(largest)[0], 0.0), i == n - 1)
 
 
 @triton.jit(do_not_specialize=["n"])
-def _pack(
+def _copy_again(
     Matrices: tl.tensor,
     upper: tl.tensor,
     Order: tl.tensor,
     Count: tl.tensor,
     Largest: tl.tensor,
     Work: tl.tensor,
-    D: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     CHAINED: tl.constexpr = False,
 ) -> None:
+    """A row of tiles, if the survey had the wrong order or scale."""
     follow(CHAINED)
-    b = tl.program_id(1).to(tl.int64)
-    first_i, first_j = tl.program_id(0) // (N // TILE) * TILE, tl.program_id(0) % (N // TILE) * TILE
-    if first_j // MIRRORED <= first_i // MIRRORED:
-        i, j = first_i + tl.arange(0, TILE)[:, None], first_j + tl.arange(0, TILE)[None, :]
-        count, down = tl.load(Count + b), scale_pair(tl.load(Largest + b))[0]
-        A, Order = Matrices + b * n * n, Order + b * N
-        m = entries(A, upper, n, tl.load(Order + i), tl.load(Order + j), (i < count) & (j < count))
-        tl.store(Work + b * N * N + (i * N + j), m * down)
-        if tl.program_id(0) == 0:  # The reduction writes every diagonal entry but the last.
-            tl.store(D + b * N + n - 1, tl.load(A + n * n - 1, count == n, 0.0) * down)
+    b, row = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
+    A, Order = Matrices + b * n * n, Order + b * N
+    count, largest = tl.load(Count + b), tl.load(Largest + b)
+    if (count < n) | (largest != _guess(A, n)):
+        i = row * TILE + tl.arange(0, TILE)[:, None]
+        for first in range(0, tl.minimum((row // MIRRORED + 1) * MIRRORED * TILE, N), TILE):
+            j = first + tl.arange(0, TILE)[None, :]
+            m = entries(A, upper, n, tl.load(Order + i), tl.load(Order + j), (i < count) & (j < count))
+            tl.store(Work + b * N * N + (i * N + j), m * scale_pair(largest)[0])
 
 
 def condition(schedule: Schedule, batch: Batch) -> None:
     """Fills `batch.work` and the facts about each matrix."""
-    size, n, padded = batch.size, batch.n, batch.padded
-    reach = schedule.reserve(schedule.word, size, padded)
+    size, tiles, sizes = batch.size, batch.padded // TILE.value, (batch.n, batch.padded)
+    found = schedule.reserve(schedule.dtype, size, tiles, batch.padded), schedule.reserve(schedule.word, size, tiles**2)
     source = (schedule.matrices, schedule.upper)
-    schedule.launch(_survey, (triton.cdiv(n, STRIP.value), size), *source, reach, n, padded)
-    facts = (batch.order, batch.kept, batch.count, batch.status, batch.largest)
-    schedule.launch(_arrange, size, schedule.matrices, reach, *facts, n, padded, **batch.whole_row)
-    schedule.launch(
-        _pack,
-        ((padded // TILE.value) ** 2, size),
-        *(*source, batch.order, batch.count, batch.largest, batch.work, batch.diagonal, n, padded),
-        num_warps=8,
-    )
+    schedule.launch(_survey, (tiles**2, size), *source, *found, batch.work, *sizes, num_warps=4)
+    facts = (batch.order, batch.kept, batch.count, batch.status, batch.largest, batch.norm)
+    schedule.launch(_arrange, size, schedule.matrices, *found, *facts, batch.diagonal, *sizes, **batch.whole_row)
+    facts_used = (batch.order, batch.count, batch.largest)
+    schedule.launch(_copy_again, (tiles, size), *source, *facts_used, batch.work, *sizes, num_warps=8)

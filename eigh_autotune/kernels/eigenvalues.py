@@ -11,8 +11,9 @@ import triton.language as tl
 from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.conditioning import store_values
 from eigh_autotune.kernels.numbers import by_width
+from eigh_autotune.kernels.roots import find_roots
 from eigh_autotune.kernels.schedule import Buffer, Schedule
-from eigh_autotune.kernels.secular import find_roots, normalise, recompute_z, sort_poles
+from eigh_autotune.kernels.secular import normalise, recompute_z, sort_poles
 from eigh_autotune.kernels.state import Batch
 from eigh_autotune.kernels.tables import FIELDS, FIRST, LAST, VALUE, levels, reals
 
@@ -109,6 +110,7 @@ def _merge_step(
     half: tl.tensor,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     REDUCED: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
@@ -116,17 +118,17 @@ def _merge_step(
     follow(CHAINED)
     b, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
     Level, Coupling = Levels + b * stride, Coupling + b * N
-    row = first + tl.arange(0, BLOCK)
+    row = first + tl.arange(0, BLOCK * LANES) // LANES
     start = (row if STEP == "sort" else first) & -(2 * half)
     size = tl.minimum(2 * half, N - start)
     if STEP == "sort":
         sort_poles(Level, Coupling, N, row, start, size, half)
     elif STEP == "roots":
-        find_roots(Level, Coupling, N, row, start, size, half, 16)
+        find_roots(Level, Coupling, N, row, start, size, half, 16, LANES, first)
     elif STEP == "z":
-        recompute_z(Level, Coupling, N, row, start, size, half, 16, REDUCED)
+        recompute_z(Level, Coupling, N, row, start, size, half, 16, LANES, REDUCED)
     else:
-        normalise(Level, N, row, start, size, half, 16)
+        normalise(Level, N, row, start, size, half, 16, LANES)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -156,7 +158,7 @@ def _finish(
     tl.store(Info + b, status)
 
 
-def find_values(schedule: Schedule, batch: Batch) -> tuple[Buffer, int]:
+def find_values(schedule: Schedule, batch: Batch, lanes: int) -> tuple[Buffer, int]:
     """Writes the eigenvalues and `info`. Returns the tables, and the words that each matrix has of them."""
     size, padded = batch.size, batch.padded
     per_level, top = FIELDS.value * padded, levels(padded)
@@ -170,17 +172,18 @@ def find_values(schedule: Schedule, batch: Batch) -> tuple[Buffer, int]:
     schedule.launch(_leaves, (padded // LEAF.value, size), tables, *shared, num_warps=2)
     # A program iterates until its slowest root has converged, so the root finder's are small. In the other steps a
     # thread takes two rows, and shares its loads between them, once there are enough rows to fill the chip.
-    rows = 64 if size * padded >= 1024 * schedule.hardware.processors else 32
+    rows = 64 if size * padded * lanes >= 1024 * schedule.hardware.processors else 32
     for level in range(LEAF_LEVELS.value, top):
         arguments = (tables.at(level * per_level), *shared, 1 << level)
-        schedule.launch(_merge_step, (1, size), *arguments, STEP="sort", REDUCED=False, **batch.whole_row)
+        schedule.launch(_merge_step, (1, size), *arguments, STEP="sort", LANES=1, REDUCED=False, **batch.whole_row)
         for step, block in (("roots", 32), ("z", rows), ("norms", rows)):
             schedule.launch(
                 _merge_step,
-                (padded // block, size),
+                (padded * lanes // block, size),
                 *arguments,
                 STEP=step,
-                BLOCK=block,
+                BLOCK=block // lanes,
+                LANES=lanes,
                 REDUCED=schedule.reduced and step == "z",
                 num_warps=1,
             )

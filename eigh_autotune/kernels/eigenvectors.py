@@ -12,6 +12,7 @@ import triton.language as tl
 
 from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.eigenvalues import LEAF, LEAF_LEVELS
+from eigh_autotune.kernels.grading import has_grade
 from eigh_autotune.kernels.numbers import divide, real_type, word_type
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import SCALE, accumulate, load_split, part_type, product, row_start, split, store_split
@@ -84,13 +85,14 @@ def _sum_over(
     first: tl.tensor,
     end: tl.tensor,
     POLES: tl.constexpr,
+    COARSE: tl.constexpr,
 ) -> tl.tensor:
     """What the poles from `first` to `end` add to a tile."""
     total = tl.zeros([roots[0].shape[0], entries.shape[0]], roots[1].dtype)
     for first_pole in range(first, end, POLES):
         k = first_pole + tl.arange(0, POLES)
-        factor = split(_factor_tile(Level, N, roots, k))
-        total = _completed(accumulate(factor, load_split(Children, k, entries, half), total))
+        factor = split(_factor_tile(Level, N, roots, k), COARSE)
+        total = _completed(accumulate(factor, load_split(Children, k, entries, half, COARSE), total))
     return total
 
 
@@ -102,10 +104,12 @@ def _merge(
     Out: tl.tensor,
     N: tl.tensor,
     half: tl.tensor,
+    Coarse: tl.tensor,
     VECTORS: tl.constexpr,
     ENTRIES: tl.constexpr,
     POLES: tl.constexpr,
     IN_RUNS: tl.constexpr,
+    GRADED: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """One tile of a group's eigenvectors. Its entries lie in one child, whose poles it sums over."""
@@ -119,17 +123,18 @@ def _merge(
         Level, Children = Levels + b * stride, row_start(Children, b * N, half)
         i, j = first_entry + tl.arange(0, ENTRIES), first_vector + tl.arange(0, VECTORS)
         roots = _roots(Level, N, j)
-        total = tl.zeros([VECTORS, ENTRIES], real_type(Levels.dtype.element_ty))
         end = tl.minimum(child + half, N)
-        if IN_RUNS:
-            for first in range(child, end, RUN):
-                total += _sum_over(
-                    Level, Children, N, half, roots, i - child, first, tl.minimum(first + RUN, end), POLES
-                )
-        else:
-            total = _sum_over(Level, Children, N, half, roots, i - child, child, end, POLES)
-        vectors = split(total * (1.0 / SCALE))
-        store_split(row_start(Out, b * N, width), j, i - start, width, vectors, (i < N)[None, :])
+        for COARSE in tl.static_range(1 + GRADED):
+            if has_grade(Coarse, b, COARSE, GRADED):
+                if IN_RUNS:
+                    total = tl.zeros([VECTORS, ENTRIES], real_type(Levels.dtype.element_ty))
+                    for first in range(child, end, RUN):
+                        last = tl.minimum(first + RUN, end)
+                        total += _sum_over(Level, Children, N, half, roots, i - child, first, last, POLES, COARSE)
+                else:
+                    total = _sum_over(Level, Children, N, half, roots, i - child, child, end, POLES, COARSE)
+                vectors = split(total * (1.0 / SCALE), COARSE)
+                store_split(row_start(Out, b * N, width), j, i - start, width, vectors, (i < N)[None, :])
 
 
 def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
@@ -137,7 +142,7 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
     part = part_type(schedule.dtype)
     # The levels take turns with two arrays, so that the last one writes to `work`.
-    arrays = (batch.work.view(part), schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
+    arrays = (batch.parts, schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
     leaves = (tables, stride, arrays[(top - first) % 2], padded)
     schedule.launch(
@@ -156,10 +161,11 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
             _merge,
             (triton.cdiv(padded, tile) * min(2 * half, padded) // LEAF.value, size),
             *(tables.at(level * FIELDS.value * padded), stride),
-            *(arrays[(top - level) % 2], arrays[(top - level - 1) % 2], padded, half),
+            *(arrays[(top - level) % 2], arrays[(top - level - 1) % 2], padded, half, batch.coarse),
             VECTORS=LEAF.value,
             ENTRIES=tile,
             IN_RUNS=in_runs,
+            GRADED=schedule.graded,
             POLES=128 // schedule.dtype.itemsize,
             num_warps=schedule.product_warps(),
             num_stages=schedule.hardware.stages(deep=not lean),

@@ -87,9 +87,10 @@ class Schedule:
     `info`      (batch,) int32; written once and never read, because it may be pinned host memory
     """
 
-    def __init__(self, dtype: torch.dtype, hardware: Hardware, reduced: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, hardware: Hardware, reduced: bool = False, graded: bool = False) -> None:
         self.dtype = dtype
         self.reduced = reduced  # Kernels may work with about 16 bits in place of fp32's 24.
+        self.graded = graded  # And with 11, for the matrices that can bear it.
         self.word = torch.int64 if dtype == torch.float64 else torch.int32  # The integer of the same width.
         self.hardware = hardware
         self.matrices = Parameter(0, dtype)

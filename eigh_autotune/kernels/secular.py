@@ -15,15 +15,17 @@ Nothing is deflated. The problem is perturbed, far below rounding error, until i
 * A root is its nearest pole (the origin) plus a float offset, so its distance to every pole is relatively accurate.
 
 Following Gu and Eisenstat, z is recomputed as the vector for which the computed roots are exact; the columns of
-U_ij = z_i / ((p_i - root_j) norm_j) are then orthonormal. `tables.py` lists what each step leaves for the next.
+U_ij = z_i / ((p_i - root_j) norm_j) are then orthonormal. `roots.py` finds the roots, and `tables.py` lists
+what each step leaves for the next.
 
-`row` is a vector of rows, one to a thread, and `start` the first row of their group. The group has `size` rows, of
-which at most `half` belong to the left child.
+`row` is a vector of rows, one to a thread or to several (`lanes.py`), and `start` the first row of their group. The
+group has `size` rows, of which at most `half` belong to the left child.
 """
 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.lanes import lane, over_lanes
 from eigh_autotune.kernels.numbers import divide, square_root
 from eigh_autotune.kernels.tables import (
     CAUCHY,
@@ -40,11 +42,9 @@ from eigh_autotune.kernels.tables import (
     store_pair,
 )
 
-FREE_PASSES = tl.constexpr(6)
-
 
 @triton.constexpr_function
-def _limit(name: str, dtype: tl.dtype) -> float:
+def limit(name: str, dtype: tl.dtype) -> float:
     fp32, fp64 = {
         "rounding": (2.0**-24, 2.0**-53),
         "weight": (2.0**-30, 2.0**-59),  # The floor, in grid steps.
@@ -56,7 +56,7 @@ def _limit(name: str, dtype: tl.dtype) -> float:
 
 
 @triton.jit
-def _torn(Coupling: tl.tensor, start: tl.tensor, size: tl.tensor, half: tl.tensor) -> tl.tensor:
+def torn(Coupling: tl.tensor, start: tl.tensor, size: tl.tensor, half: tl.tensor) -> tl.tensor:
     """The entry between the children; zero where there is no right child."""
     return tl.load(Coupling + start + half, half < size, 0.0)
 
@@ -83,7 +83,7 @@ def sort_poles(
     live, left = i < size, i < half
     value = tl.load(Value + row, live, 0)
     z = tl.load(reals(Level) + tl.where(left, LAST, FIRST) * N + row, live, 0.0)
-    weight = tl.maximum(tl.abs(_torn(Coupling, start, size, half)) * z * z, _limit("weight", word))
+    weight = tl.maximum(tl.abs(torn(Coupling, start, size, half)) * z * z, limit("weight", word))
 
     # Count the sibling's eigenvalues that come first; ties go to the left child.
     sibling = tl.where(left, half, 0)
@@ -114,106 +114,6 @@ def sort_poles(
 
 
 @triton.jit
-def _secular_sums(
-    Secular: tl.tensor, size: tl.tensor, origin: tl.tensor, offset: tl.tensor, UNROLL: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Sums of weight s^(1, 2, 3) with s = offset / (pole - root), and the size of the first one's terms."""
-    inverse = divide(1.0, offset)
-    s1 = tl.zeros_like(offset)
-    s2, s3, magnitude = s1, s1, s1
-    for k in range(0, size, UNROLL):
-        chunk = Secular + 2 * k
-        part = tl.zeros_like(offset)
-        for u in tl.static_range(UNROLL):
-            pole, weight = load_pair(chunk, u)
-            s = divide(1.0, (pole - origin).to(offset.dtype) * inverse - 1.0)
-            square = s * s * weight
-            part += weight * s
-            s2 += square
-            s3 += square * s
-        s1 += part
-        magnitude += tl.abs(part)
-    return s1, s2, s3, magnitude
-
-
-@triton.jit
-def _model_step(f: tl.tensor, s2: tl.tensor, s3: tl.tensor, weight: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Root of a model of offset f(origin + t offset), as the factor t and as h = t - 1.
-
-    The origin's term -weight / t is kept exactly. All the others are replaced by a constant and one free pole,
-    rest + slope h / (1 - bend h), which matches two derivatives at h = 0. The form in t is accurate for roots near the
-    origin, that in h for small steps.
-    """
-    rounding: tl.constexpr = _limit("rounding", f.dtype)
-    slope = tl.maximum(s2 - weight, weight * rounding)
-    bend = tl.minimum(tl.maximum(divide(s3 + weight, slope), tl.full([], 16 * rounding - 1.0, f.dtype)), 1.0)
-    scale = divide(1.0, tl.abs(f) + s2)
-    f *= scale
-    slope *= scale
-    weight *= scale
-    rest = f + weight
-    a = slope - bend * rest
-    b = rest * (1.0 + bend) - slope + weight * bend
-    c = weight * (1.0 + bend)
-    radical = tl.sqrt(tl.maximum(b * b + 4.0 * a * c, 0.0))
-    t = divide(tl.where(b > 0, 2.0 * c, radical - b), tl.where(b > 0, radical + b, 2.0 * a))
-    return t, divide(-2.0 * f, f * (1.0 - bend) + weight + slope + radical)
-
-
-@triton.jit
-def find_roots(
-    Level: tl.tensor,
-    Coupling: tl.tensor,
-    N: tl.tensor,
-    row: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
-    half: tl.tensor,
-    UNROLL: tl.constexpr,
-) -> None:
-    """Solves the secular equation for the root above each sorted pole."""
-    real: tl.constexpr = Coupling.dtype.element_ty
-    Secular = Level + SECULAR * N
-    top = row == start + size - 1
-    origin, weight = load_pair(Secular, row)
-    next_pole, next_weight = load_pair(Secular, tl.where(top, row, row + 1))
-    total_weight = 1.001 * (2.0 * tl.abs(_torn(Coupling, start, size, half)) + size * _limit("weight", real))
-
-    # Start at the middle of the interval, or at an upper bound for the top root. The sign of f there tells which end
-    # is nearer; `distance` from that end stays within (low, high).
-    distance = tl.where(top, total_weight, 0.5 * (next_pole - origin).to(real))
-    low, high = tl.full(row.shape, _limit("offset", real), real), distance
-    side = tl.full(row.shape, 1.0, real)
-    active = tl.full(row.shape, 1, tl.int32)
-    passes = 0
-    while (tl.max(active) > 0) & (passes < _limit("passes", real)):
-        s1, s2, s3, magnitude = _secular_sums(Secular + 2 * start, size, origin, side * distance, UNROLL)
-        f = side * distance + s1
-        flip = (passes == 0) & (f < 0) & ~top
-        origin = tl.where(flip, next_pole, origin)
-        weight = tl.where(flip, next_weight, weight)
-        side = tl.where(flip, -side, side)
-        f = tl.where(flip, -f, f)
-        s3 = tl.where(flip, -s3, s3)
-
-        low = tl.where(f < 0, distance, low)
-        high = tl.where(f < 0, high, distance)
-        t, h = _model_step(f, s2, s3, weight)
-        trial = distance * t
-        # With poles at many scales the model can bounce between the ends of the bracket, so late passes alternate
-        # with bisection of its logarithm.
-        trusted = (trial > low) & (trial < high) & ((passes < FREE_PASSES) | (passes % 2 == 1))
-        trial = tl.where(trusted, trial, tl.sqrt(low) * tl.sqrt(high))
-        quiet = tl.abs(f) <= 4 * _limit("rounding", real) * (distance + weight + magnitude)
-        close = tl.abs(t - 1.0) < _limit("last step", real)
-        trial = tl.where(close, distance + distance * h, tl.where(quiet, distance, trial))
-        distance = tl.where(active > 0, trial, distance)
-        active = tl.where(close | quiet, 0, active)
-        passes += 1
-    store_pair(Level + ROOT * N, row, origin, side * distance, None)
-
-
-@triton.jit
 def recompute_z(
     Level: tl.tensor,
     Coupling: tl.tensor,
@@ -223,6 +123,7 @@ def recompute_z(
     size: tl.tensor,
     half: tl.tensor,
     UNROLL: tl.constexpr,
+    LANES: tl.constexpr = 1,
     REDUCED: tl.constexpr = False,
 ) -> None:
     """z_i^2 is proportional to prod_j (root_j - p_i) / prod_{j != i} (p_j - p_i).
@@ -235,10 +136,11 @@ def recompute_z(
     rank = tl.load(Level + RANK * N + row)
     pole = load_pair(Secular, rank)[0]
     product = tl.full(row.shape, 1.0, real)
-    for k in range(0, size, UNROLL):
-        poles, roots = Secular + 2 * (start + k), Root + 2 * (start + k)
+    for k in range(0, size, UNROLL * LANES):
+        at = 2 * (start + k + lane(row, LANES))
+        poles, roots = Secular + at, Root + at
         growth = tl.zeros_like(product)
-        for u in tl.static_range(UNROLL):
+        for u in tl.static_range(0, UNROLL * LANES, LANES):
             other = load_pair(poles, u)[0]
             origin, offset = load_pair(roots, u)
             inverse = divide(1.0, (other - pole).to(real))
@@ -251,31 +153,38 @@ def recompute_z(
         product += product * growth
     # By interlacing the partial products stay in range, provided this factor comes last.
     origin, offset = load_pair(Root, rank)
-    z = tl.sqrt(product * ((origin - pole).to(real) + offset))
+    z = tl.sqrt(over_lanes(product, LANES, True) * ((origin - pole).to(real) + offset))
 
     left = row - start < half
     sign = tl.load(reals(Level) + tl.where(left, LAST, FIRST) * N + row)
-    negative = (sign < 0) ^ (tl.where(left, _torn(Coupling, start, size, half), 0.0) < 0)
+    negative = (sign < 0) ^ (tl.where(left, torn(Coupling, start, size, half), 0.0) < 0)
     store_pair(Level + CAUCHY * N, row, pole, tl.where(negative, -z, z), None)
 
 
 @triton.jit
 def _column_sums(
-    Cauchy: tl.tensor, Edge: tl.tensor, size: tl.tensor, origin: tl.tensor, offset: tl.tensor, UNROLL: tl.constexpr
+    Cauchy: tl.tensor,
+    Edge: tl.tensor,
+    size: tl.tensor,
+    origin: tl.tensor,
+    offset: tl.tensor,
+    UNROLL: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Over one child's poles: the column's squared norm, and its product with a row."""
     square = tl.zeros_like(offset)
     product = square
-    for k in range(0, size, UNROLL):
-        poles, edges = Cauchy + 2 * k, Edge + k
+    for k in range(0, size, UNROLL * LANES):
+        at = k + lane(offset, LANES)
+        poles, edges = Cauchy + 2 * at, Edge + at
         part = tl.zeros_like(offset)
-        for u in tl.static_range(UNROLL):
+        for u in tl.static_range(0, UNROLL * LANES, LANES):
             pole, z = load_pair(poles, u)
             entry = divide(z, (pole - origin).to(offset.dtype) - offset)
             part += entry * entry
             product += entry * tl.load(edges + u)
         square += part
-    return square, product
+    return over_lanes(square, LANES), over_lanes(product, LANES)
 
 
 @triton.jit
@@ -287,12 +196,13 @@ def normalise(
     size: tl.tensor,
     half: tl.tensor,
     UNROLL: tl.constexpr,
+    LANES: tl.constexpr = 1,
 ) -> None:
     """Finds the column norms, and hands eigenvalues and boundary rows to the next level."""
     Next, Cauchy, Edges = Level + FIELDS * N, Level + CAUCHY * N + 2 * start, reals(Level) + start
     origin, offset = load_pair(Level + ROOT * N, row)
-    upper, first = _column_sums(Cauchy, Edges + FIRST * N, tl.minimum(half, size), origin, offset, UNROLL)
-    lower, last = _column_sums(Cauchy + 2 * half, Edges + LAST * N + half, size - half, origin, offset, UNROLL)
+    upper, first = _column_sums(Cauchy, Edges + FIRST * N, tl.minimum(half, size), origin, offset, UNROLL, LANES)
+    lower, last = _column_sums(Cauchy + 2 * half, Edges + LAST * N + half, size - half, origin, offset, UNROLL, LANES)
     norm = square_root(upper + lower)
     tl.store(reals(Level) + NORM * N + row, norm)
     tl.store(reals(Next) + FIRST * N + row, divide(first, norm))

@@ -2,11 +2,14 @@
 
 Operands are at most 2 in magnitude and are carried times SCALE, which keeps the low part of a unit vector normal.
 In memory a row holds its high parts and then its low parts. An fp64 operand is a single part, itself.
+A COARSE one (`grading.py`) is its high part alone, and leaves the room of the low parts unused.
 """
 
 import torch
 import triton
 import triton.language as tl
+
+from eigh_autotune.kernels.numbers import real_type
 
 SCALE = tl.constexpr(2.0**12)
 
@@ -16,9 +19,11 @@ def part_type(dtype: torch.dtype) -> torch.dtype:
 
 
 @triton.jit
-def split(x: tl.tensor) -> tuple[tl.tensor, ...]:
+def split(x: tl.tensor, COARSE: tl.constexpr = False) -> tuple[tl.tensor, ...]:
     if x.dtype == tl.float64:
         return (x,)
+    elif COARSE:
+        return (x.to(tl.float16),)
     else:
         high = x.to(tl.float16)
         return high, (x - high.to(tl.float32)).to(tl.float16)
@@ -27,7 +32,7 @@ def split(x: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def joined(parts: tl.tuple) -> tl.tensor:
     if len(parts) == 1:
-        return parts[0]
+        return parts[0].to(real_type(parts[0].dtype))
     else:
         return parts[0].to(tl.float32) + parts[1].to(tl.float32)
 
@@ -48,7 +53,7 @@ def accumulate(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
     orthogonality, callers take short `product`s and add them up themselves.
     """
     if len(a) == 1:
-        return tl.dot(a[0], b[0], total, out_dtype=tl.float64)
+        return tl.dot(a[0], b[0], total, out_dtype=total.dtype)
     else:
         return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], total)))
 
@@ -59,10 +64,18 @@ def _product_shape(a: list[int], b: list[int]) -> list[int]:
 
 
 @triton.jit
+def add_product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """As `accumulate`, but without its bias where that would matter."""
+    if len(a) == 1:
+        return accumulate(a, b, total)
+    else:
+        return total + accumulate(a, b, tl.zeros_like(total))
+
+
+@triton.jit
 def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """a b, in units of SCALE."""
-    real: tl.constexpr = tl.float64 if len(a) == 1 else tl.float32
-    return accumulate(a, b, tl.zeros(_product_shape(a[0].shape, b[0].shape), real)) * (1.0 / SCALE)
+    return accumulate(a, b, tl.zeros(_product_shape(a[0].shape, b[0].shape), real_type(a[0].dtype))) * (1.0 / SCALE)
 
 
 @triton.jit
@@ -71,9 +84,11 @@ def row_start(Parts: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_split(Parts: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_split(
+    Parts: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, COARSE: tl.constexpr = False
+) -> tuple[tl.tensor, ...]:
     at = row_start(Parts, rows[:, None], width) + columns[None, :]
-    if Parts.dtype.element_ty == tl.float64:
+    if COARSE or Parts.dtype.element_ty == tl.float64:
         return (tl.load(at),)
     else:
         return tl.load(at), tl.load(at + width)

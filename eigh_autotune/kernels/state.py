@@ -1,9 +1,12 @@
 """The arrays that the stages of the tridiagonal solver hand to each other."""
 
+from dataclasses import replace
+
 import torch
 import triton.language as tl
 
 from eigh_autotune.kernels.schedule import Schedule
+from eigh_autotune.kernels.split import part_type
 from eigh_autotune.problem import Info
 
 SOLVED = tl.constexpr(int(Info.SOLVED))
@@ -18,6 +21,8 @@ class Batch:
         real = schedule.dtype
         self.size, self.n, self.padded = size, n, padded
         self.work = schedule.reserve(real, size, padded, padded)  # The scaled matrix, then reflectors, then vectors.
+        self.parts = self.work.view(part_type(real))  # The same, as split vectors.
+        self.vectors = replace(schedule.vectors, aligned=n % 16 == 0)
         self.diagonal = schedule.reserve(real, size, padded)
         self.subdiagonal = schedule.reserve(real, size, padded)
         self.status = schedule.reserve(torch.int32, size)
@@ -25,7 +30,9 @@ class Batch:
         self.order = schedule.reserve(torch.int32, size, padded)  # The input row at each position.
         self.place = schedule.reserve(torch.int32, size, padded)  # Where each eigenpair goes in the output.
         self.kept = schedule.reserve(real, size, padded)  # The input's diagonal, by position.
-        self.largest = schedule.reserve(schedule.word, size)  # `magnitude` of the largest coupled entry.
+        self.largest = schedule.reserve(schedule.word, size)  # About the `magnitude` of the largest coupled entry.
+        self.norm = schedule.reserve(real, size)  # The input's 1-norm.
+        self.coarse = schedule.reserve(torch.int32, size)  # See `grading.py`.
 
     @property
     def whole_row(self) -> dict[str, int]:

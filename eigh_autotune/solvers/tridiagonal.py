@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 8192
+Precision = Literal["full", "reduced", "graded"]
 
 
 class Tridiagonal(KernelSolver):
@@ -23,10 +24,11 @@ class Tridiagonal(KernelSolver):
     warps: Literal[1, 2, 4, 8] = 4  # Per matrix, in the single launch for n <= 64.
     fused: bool = True  # Keep that launch for eigenvalues alone at n > 32, where the stages may be quicker.
     occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. fp64 has room for one.
+    lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
     overlap: bool = True  # Prepare the back-transformation beside the search for eigenvalues.
     slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
-    precision: Literal["full", "reduced"] = "full"  # About 16 bits where that is quicker: for the `fast` tier alone.
+    precision: Precision = "full"  # For the `fast` tier: 16 bits where that is quicker, or 11 if a matrix bears it.
 
     def supports(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
@@ -45,9 +47,10 @@ class Tridiagonal(KernelSolver):
         """Work is spread thin while there is too little of it to fill a card."""
         n = problem.n
         if n > FUSED:
-            wide = problem.batch * n >= 12288
-            # Large teams wait for messages and not for arithmetic, so reduced precision gains them nothing.
-            return cls(slab=128 if wide else 64, precision="reduced" if _can_reduce(problem) and n <= 1280 else "full")
+            rows = problem.batch * n
+            # Few small matrices can bear graded precision, and the others pay for the attempt.
+            precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
+            return cls(slab=128 if rows >= 12288 else 64, lanes=4 if rows <= 65536 else 1, precision=precision)
         if n <= 16:
             return cls(warps=1)
         if n <= 32:
@@ -61,16 +64,18 @@ class Tridiagonal(KernelSolver):
             "warps": n <= FUSED,
             "fused": _can_unfuse(problem),
             "occupancy": n > 257 and problem.dtype == torch.float32,
+            "lanes": n > FUSED,
             "slab": n > FUSED and vectors,
             "overlap": n > FUSED and vectors,
             "chunk": n > FUSED and vectors,
-            "precision": _can_reduce(problem),
         }
         drawn = {
             knob: trial.suggest_categorical(knob, get_args(cls.model_fields[knob].annotation) or (False, True))
             for knob in matters
             if matters[knob]
         }
+        if len(_precisions(problem)) > 1:
+            drawn["precision"] = trial.suggest_categorical("precision", _precisions(problem))
         default = cls.default(problem)
         # Past n = 32, one warp with vectors spills most of them and takes twice as long to compile.
         if drawn.get("fused") is False or (n > 32 and vectors and drawn.get("warps") == 1):
@@ -78,32 +83,47 @@ class Tridiagonal(KernelSolver):
         return cls.model_validate(dict(default) | drawn)
 
     def schedule(self, problem: Problem, hardware: "Hardware") -> "Schedule":
-        from eigh_autotune.kernels import back_transform, conditioning, eigenvalues, eigenvectors, fused, reduction
-        from eigh_autotune.kernels.schedule import Lane, Schedule
+        from eigh_autotune.kernels.fused import solve_fused
+        from eigh_autotune.kernels.schedule import Schedule
+
+        precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
+        schedule = Schedule(problem.dtype, hardware, reduced=precision != "full", graded=precision == "graded")
+        if self._is_one_launch(problem):
+            solve_fused(schedule, problem.batch, problem.n, problem.vectors, self.warps)
+        else:
+            self._solve_in_stages(schedule, problem)
+        return schedule
+
+    def _solve_in_stages(self, schedule: "Schedule", problem: Problem) -> None:
+        from eigh_autotune.kernels import conditioning, eigenvalues, eigenvectors, grading, orthogonality, reduction
+        from eigh_autotune.kernels.back_transform import BackTransform
+        from eigh_autotune.kernels.panels import make_panels, refine_panels
+        from eigh_autotune.kernels.schedule import Lane
         from eigh_autotune.kernels.state import Batch
 
-        n, reduced = problem.n, self.precision == "reduced" and _can_reduce(problem)
-        schedule = Schedule(problem.dtype, hardware, reduced)
-        if self._is_one_launch(problem):
-            fused.solve_fused(schedule, problem.batch, n, problem.vectors, self.warps)
-            return schedule
-
-        batch = Batch(schedule, problem.batch, n, -(-n // FUSED) * FUSED)
+        batch = Batch(schedule, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED)
         with schedule.stage("conditioning"):
             conditioning.condition(schedule, batch)
         with schedule.stage("reduction"):
             reduction.reduce(schedule, batch, self.occupancy)
-        if problem.vectors:
-            with schedule.stage("back-transformation", Lane.SIDE if self.overlap else Lane.MAIN):
-                panels = back_transform.Panels(schedule, batch, self.slab, self.chunk)
+        with schedule.stage("back-transformation", Lane.SIDE if self.overlap else Lane.MAIN):
+            panels = make_panels(schedule, batch) if problem.vectors else None
         with schedule.stage("eigenvalues"):
-            tables, stride = eigenvalues.find_values(schedule, batch)
-        if problem.vectors:
-            with schedule.stage("eigenvectors", Lane.JOINED):
-                for vectors, size in eigenvectors.merges(schedule, batch, tables, stride):
-                    with schedule.stage("back-transformation"):
-                        panels.apply(vectors, size)
-        return schedule
+            tables, stride = eigenvalues.find_values(schedule, batch, self.lanes)
+        if panels is None:
+            return
+        if schedule.graded:
+            with schedule.stage("back-transformation", Lane.JOINED):
+                grading.grade(schedule, batch)
+                refine_panels(schedule, batch, panels)
+        back = BackTransform(schedule, batch, panels, self.slab, self.chunk)
+        with schedule.stage("eigenvectors", Lane.JOINED):
+            for vectors, size in eigenvectors.merges(schedule, batch, tables, stride):
+                with schedule.stage("back-transformation"):
+                    back.apply(vectors, size)
+        if schedule.graded:
+            with schedule.stage("orthogonality"):
+                orthogonality.restore_orthogonality(schedule, batch)
 
 
 def _can_unfuse(problem: Problem) -> bool:
@@ -111,5 +131,8 @@ def _can_unfuse(problem: Problem) -> bool:
     return 32 < problem.n <= FUSED and not problem.vectors
 
 
-def _can_reduce(problem: Problem) -> bool:
-    return problem.accuracy == "fast" and problem.dtype == torch.float32 and problem.n > FUSED
+def _precisions(problem: Problem) -> tuple[Precision, ...]:
+    """Those that act on a problem. A lower one acts as the last of these."""
+    if problem.accuracy != "fast" or problem.dtype != torch.float32 or problem.n <= FUSED:
+        return ("full",)
+    return ("full", "reduced", "graded") if problem.vectors else ("full", "reduced")
