@@ -198,6 +198,9 @@ def memcheck_cases(options: Options) -> Rows:
             problem = Problem(device, dtype, len(families), n, vectors)
             solver = solver or Tridiagonal.default(problem)
             cases.append((solver, problem, solver.schedule(problem, hardware)))
+    problem = Problem(device, torch.float32, len(families), 1029, accuracy="fast")  # Large teams, and coarse matrices.
+    solver = Tridiagonal.default(problem)
+    cases.append((solver, problem, solver.schedule(problem, card)))
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda case: Program(case[-1], device), cases))
 
