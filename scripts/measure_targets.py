@@ -214,7 +214,7 @@ def memcheck_cases(options: Options) -> Rows:
         errors = accuracy.measure(
             a[:-1], values[:-1], None if vectors is None else vectors[:-1], accuracy.exact_values(a[:-1])
         )
-        fault = errors.excess(accuracy.promise(problem.n, "full"))
+        fault = errors.excess(accuracy.promise(problem.n, problem.accuracy))
         if info.tolist() != [Info.SOLVED, Info.SOLVED, Info.NOT_FINITE]:
             fault = f"info is {info.tolist()}"
         dtype = str(problem.dtype).removeprefix("torch.")
