@@ -55,17 +55,20 @@ def seconds_of(operation: Callable[..., object], dtype: torch.dtype) -> float:
 
 
 def floors(problem: Problem) -> dict[str, float]:
-    """Milliseconds. An fp32 product on tensor cores is three of fp16, and a division counts as eight FMAs."""
+    """Milliseconds. An fp32 product on tensor cores is three of fp16, or one if coarse. A division is eight FMAs."""
     n, dtype = problem.n, problem.dtype
     entry = seconds_of(torch.add, torch.float64) / (16 * SIDE**2) * dtype.itemsize  # Read or written.
     plain = seconds_of(torch.mm, dtype) / SIDE**3  # A multiplication and an addition.
     tensor = 3 * seconds_of(torch.mm, torch.float16) / SIDE**3 if dtype == torch.float32 else plain
+    coarse = Tridiagonal.default(problem).precision == "graded"
+    tensor, stored = (tensor / 3, entry / 2) if coarse else (tensor, entry)
     each = {
         "conditioning": n**2 * entry,
         "reduction": max(2 / 3 * n**3 * plain, n**2 * entry),
         "eigenvalues": 5 * 2 * n**2 * 8 * plain,  # Five passes over each pair of a root and a pole, on all levels.
-        "eigenvectors": max(2 / 3 * n**3 * tensor, n**2 * entry),
-        "back-transformation": max(n**3 * tensor, 2.5 * n**2 * entry),
+        "eigenvectors": max(2 / 3 * n**3 * tensor, n**2 * stored),
+        "back-transformation": max(n**3 * tensor, n**2 * (entry / 2 + 2 * stored)),
+        "orthogonality": max(n**3 * tensor, n**2 * (stored + entry)),
     }
     return {stage: 1e3 * problem.batch * seconds for stage, seconds in each.items()}
 
