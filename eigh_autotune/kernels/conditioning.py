@@ -24,9 +24,7 @@ SLACK = tl.constexpr(3)  # Powers of two by which the largest entry may exceed t
 @triton.jit
 def entries(A: tl.tensor, upper: tl.tensor, n: tl.tensor, i: tl.tensor, j: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A tile of A[i, j] from the triangle that is read, or 0 where masked."""
-    at = tl.where((i < j) == (upper != 0), i * n + j, j * n + i)
-    # The hint lays a warp along a row. It cannot widen the loads, since nothing is known of their alignment.
-    return tl.load(A + tl.max_contiguous(at, [1, j.shape[1]]), mask, 0.0)
+    return tl.load(A + tl.where((i < j) == (upper != 0), i * n + j, j * n + i), mask, 0.0)
 
 
 @triton.jit
