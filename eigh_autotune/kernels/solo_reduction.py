@@ -23,6 +23,7 @@ from eigh_autotune.kernels.tiles import (
     by_column,
     by_row,
     column_offsets,
+    dots,
     indices,
     lay_out,
     load_columns,
@@ -73,15 +74,14 @@ def _multiply(m: gl.tensor, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.c
     x_columns, x_rows = load_columns(at, X, SIZE), load_rows(at, X, SIZE)
     if ROWS <= SIZE:
         is_above, last = (at.row + WIDTH * rows == at.start + WIDTH * (k - 1)).to(m.dtype), rows // 64 == ROWS // 64 - 1
-        a = total(only(m * by_row(is_above), (below | diagonal) & by_row(last)), 0)
+        a = dots(m, by_row(is_above), 0, (below | diagonal) & by_row(last))
         owner = at.row == at.start + WIDTH * (k - 1 & 60)
         store(at.column + (ABOVE * at.line + WIDTH * columns), a, owner & (columns < ROWS), 16 // WIDTH)
 
-    terms = m * by_column(x_columns)
-    left, across = total(only(terms, below), 1), total(only(terms, below | diagonal), 1)
+    left, across = dots(m, by_column(x_columns), 1, below), dots(m, by_column(x_columns), 1, below | diagonal)
     store_shares(at.across, rows, across, ROWS)
     form = gl.sum(only(across * x_rows, rows < ROWS), 0) + gl.sum(only(left * x_rows, (rows >= 64) & (rows < ROWS)), 0)
-    down = total(only(m * by_row(x_rows), below), 0)
+    down = dots(m, by_row(x_rows), 0, below)
     if ROWS <= SIZE:
         sums = lane_sum(gl.where(count(2) == 0, form, gl.sum(only(across * is_above, last), 0)))
         store_shares(at.down, columns, down, ROWS - 64)
@@ -227,6 +227,7 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
                 STOP=stop,
                 REDUCED=schedule.reduced,
                 num_warps=size * schedule.dtype.itemsize // 128,
-                **({"maxnreg": 168} if size * schedule.dtype.itemsize == 512 else {}),
+                # Given no limit, the ptxas of CUDA 13 settles for 128 registers and spills half of the tile.
+                maxnreg=168 if size * schedule.dtype.itemsize == 512 else 255,
             )
             top = stop

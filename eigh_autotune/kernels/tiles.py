@@ -115,6 +115,35 @@ def total(terms: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _slices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
+    """The rows or the columns of x, in order."""
+    if AXIS == 0:
+        return _slices(x.permute(1, 0), 1)
+    elif x.shape[1] == 1:
+        return (viewed(x, [x.shape[0]]),)
+    else:
+        ROWS: gl.constexpr = x.shape[0]
+        HALF: gl.constexpr = x.shape[1] // 2
+        left, right = gl.split(viewed(x.reshape([ROWS, 2, HALF]).permute(0, 2, 1), [ROWS, HALF, 2]))
+        return _slices(left, 1) + _slices(right, 1)
+
+
+@gluon.jit
+def dots(a: gl.tensor, b: gl.tensor, AXIS: gl.constexpr, chosen: gl.tensor = None) -> gl.tensor:
+    """The sums of a b along an axis, over `only` the chosen entries, each as one chain of FMAs.
+
+    From Triton 3.8 on, `gl.sum` adds in a tree, which leaves half of the products unfused and needs more registers.
+    """
+    x, y = _slices(a, AXIS), _slices(b, AXIS)
+    taken = None if chosen is None else _slices(chosen, AXIS)
+    sums = only(x[0], False)
+    for k in gl.static_range(len(x)):
+        more = gl.fma(x[k], y[k], sums)
+        sums = more if chosen is None else gl.where(taken[k], more, sums)
+    return sums
+
+
+@gluon.jit
 def load_entry(at: Place, WHICH: gl.constexpr) -> gl.tensor:
     return load(at.entry + WHICH * at.line, at.zero)
 
