@@ -1,12 +1,12 @@
 """cuSOLVER's tridiagonal method: `XsyevBatched`, or `Xsyevd` one matrix at a time over several streams."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from eigh_autotune.parallel import in_threads
 from eigh_autotune.problem import Problem, Solution
 from eigh_autotune.solvers import cusolver
 from eigh_autotune.solvers.base import TensorSolver
@@ -98,8 +98,7 @@ def _spread(chunks: list[Chunk], problem: Problem, count: int) -> None:
     for stream in streams:
         stream.wait_stream(caller)
     try:
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(lane, range(count)))
+        in_threads(lane, range(count), count)
     finally:
         for stream in streams:
             caller.wait_stream(stream)

@@ -1,6 +1,5 @@
 """`torch.linalg.eigh`: LAPACK on the CPU, and torch's choice among cuSOLVER's routines on a GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Literal, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from eigh_autotune.accuracy import gate, widen
 from eigh_autotune.checking import orthogonality_loss
 from eigh_autotune.conditioning import sort_pairs
+from eigh_autotune.parallel import in_threads
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
 
@@ -68,10 +68,12 @@ class Torch(TensorSolver):
         size = min(self.chunk, -(-len(a) // threads))
         if size == len(a):
             return _solve(a, vectors)
-        if threads == 1:
-            return _join([_solve(part, vectors) for part in a.split(size)])
-        with ThreadPoolExecutor(threads) as pool:  # A pool that outlived the call would hang in a forked child.
-            return _join(list(pool.map(lambda part: _solve(part, vectors), a.split(size))))
+
+        def solve(part: Tensor) -> Solution:
+            torch.get_num_threads()  # Gives a new thread the caller's count, on which LAPACK's rounding depends.
+            return _solve(part, vectors)
+
+        return _join(in_threads(solve, a.split(size), threads))
 
 
 def _solve(a: Tensor, vectors: bool) -> Solution:
