@@ -13,7 +13,7 @@ round-robin tournament do. After a sweep every pair has met once and each index 
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.jacobi_rotation import outcome, publish, rotation, scaling, turn
+from eigh_autotune.kernels.jacobi_rotation import excess, floor_at, outcome, publish, rotation, scaling, turn
 from eigh_autotune.kernels.numbers import magnitude
 
 
@@ -36,15 +36,19 @@ def jacobi_thread(
     given = _load_triangle(matrices + first * (N * N) + thread * (N * N), thread < count, upper, N)
 
     coupled, largest_coupled, largest = _survey(given, N)
-    down, up, tolerance = scaling(largest_coupled)
+    down, up = scaling(largest_coupled)
+    smallest = largest_coupled
+    for i in tl.static_range(N):
+        smallest = tl.where(coupled[i], tl.minimum(smallest, magnitude(given[_at(i, i)])), smallest)
+    floor = floor_at(smallest, largest, down)
     a = _scale(given, coupled, down, N)
     basis = _identity(down, N)
 
-    unfinished = _exceeds(a, tolerance, N)
+    unfinished = _exceeds(a, floor, N)
     while (sweeps > 0) & (tl.max(unfinished.to(tl.int32)) > 0):
         for _ in range(_rounds(N)):
-            a, basis = _round(a, basis, tolerance, N)
-        unfinished = _exceeds(a, tolerance, N)
+            a, basis = _round(a, basis, floor, N)
+        unfinished = _exceeds(a, floor, N)
         sweeps -= 1
 
     spectrum = ()
@@ -135,19 +139,19 @@ def _identity(like: tl.tensor, N: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _exceeds(a: tl.tuple, tolerance: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    strongest = tl.zeros_like(tolerance)
+def _exceeds(a: tl.tuple, floor: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    strongest = tl.zeros_like(floor)
     for i in tl.static_range(N):
         for j in tl.static_range(i):
-            strongest = tl.maximum(strongest, tl.abs(a[_at(i, j)]))
-    return strongest > tolerance
+            strongest = tl.maximum(strongest, excess(a[_at(i, i)], a[_at(j, j)], a[_at(i, j)]))
+    return strongest > floor
 
 
 @triton.jit
-def _round(a: tl.tuple, basis: tl.tuple, tolerance: tl.tensor, N: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+def _round(a: tl.tuple, basis: tl.tuple, floor: tl.tensor, N: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """Rotates each pair of seats, then changes seats."""
     for p in tl.static_range(0, N - 1, 2):
-        a, basis = _rotate(a, basis, tolerance, p, p + 1, N)
+        a, basis = _rotate(a, basis, floor, p, p + 1, N)
     seated, vectors = (), ()
     for i in tl.static_range(N):
         vectors += (basis[_successor(i, N)],)
@@ -158,9 +162,10 @@ def _round(a: tl.tuple, basis: tl.tuple, tolerance: tl.tensor, N: tl.constexpr) 
 
 @triton.jit
 def _rotate(
-    a: tl.tuple, basis: tl.tuple, tolerance: tl.tensor, P: tl.constexpr, Q: tl.constexpr, N: tl.constexpr
+    a: tl.tuple, basis: tl.tuple, floor: tl.tensor, P: tl.constexpr, Q: tl.constexpr, N: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
-    move, sine, half_tangent = rotation(a[_at(Q, Q)] - a[_at(P, P)], a[_at(P, Q)], tolerance)
+    first, second, coupling = a[_at(P, P)], a[_at(Q, Q)], a[_at(P, Q)]
+    move, sine, half_tangent = rotation(second - first, coupling, excess(first, second, coupling) > floor)
     rotated = ()
     for i in tl.static_range(N):
         for j in tl.static_range(i + 1):

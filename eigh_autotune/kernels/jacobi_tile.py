@@ -8,8 +8,12 @@ lanes, and rows as the columns of the transpose: J' A J = (A J)' J.
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.jacobi_rotation import outcome, publish, rotation, scaling, turn
+from eigh_autotune.kernels.jacobi_rotation import excess, floor_at, outcome, publish, rotation, scaling, turn
 from eigh_autotune.kernels.numbers import magnitude
+
+# Sweeps before the floor rises to that of the largest entry. A wide, steeply graded indefinite matrix settles its
+# scales one after another, and could otherwise use up the cap.
+PATIENCE = tl.constexpr(20)
 
 
 @triton.jit(do_not_specialize=["upper", "batch", "sweeps", "n"])
@@ -41,18 +45,21 @@ def jacobi_tile(
     beside = tl.max(magnitude(a), 1)
     coupled, whole = beside != 0, tl.maximum(beside, magnitude(given))
     largest = tl.max(whole, 1)
-    down, up, tolerance = scaling(tl.max(tl.where(coupled, whole, 0), 1))
+    largest_coupled = tl.max(tl.where(coupled, whole, 0), 1)
+    down, up = scaling(largest_coupled)
+    floor = floor_at(tl.min(tl.where(coupled, magnitude(given), largest_coupled[:, None]), 1), largest, down)
     a *= down[:, None, None]
     diagonal = tl.where(coupled, given * down[:, None], 0.0)
     basis = tl.broadcast_to((row == column).to(a.dtype), a.shape)
 
-    unfinished = tl.max(tl.max(tl.abs(a), 1), 1) > tolerance
-    while (sweeps > 0) & (tl.max(unfinished.to(tl.int32)) > 0):
+    unfinished, done = _exceeds(a, diagonal, floor), 0
+    while (done < sweeps) & (tl.max(unfinished.to(tl.int32)) > 0):
         for k in range(n):
             partner = tl.where(index < n, k - index + tl.where(index > k, n, 0), index)
-            a, diagonal, basis = _round(a, diagonal, basis, partner, tolerance)
-        unfinished = tl.max(tl.max(tl.abs(a), 1), 1) > tolerance
-        sweeps -= 1
+            a, diagonal, basis = _round(a, diagonal, basis, partner, floor)
+        done += 1
+        floor = tl.where(done < PATIENCE, floor, floor_at(largest_coupled, largest, down))
+        unfinished = _exceeds(a, diagonal, floor)
 
     # An idle rotation can turn -0 into +0. Adding zero does so always, whatever the neighbours needed.
     spectrum = publish(tl.where(coupled, diagonal * up[:, None] + 0.0, given), largest[:, None])
@@ -67,8 +74,13 @@ def jacobi_tile(
 
 
 @triton.jit
+def _exceeds(a: tl.tensor, diagonal: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(excess(diagonal[:, :, None], diagonal[:, None, :], a), 1), 1) > floor
+
+
+@triton.jit
 def _round(
-    a: tl.tensor, diagonal: tl.tensor, basis: tl.tensor, partner: tl.tensor, tolerance: tl.tensor
+    a: tl.tensor, diagonal: tl.tensor, basis: tl.tensor, partner: tl.tensor, floor: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     index = tl.arange(0, partner.shape[0])
     pivots = index[None, :, None] == partner[None, None, :]
@@ -77,9 +89,9 @@ def _round(
     coupling = tl.sum(tl.where(pivots, a, 0.0), 1)
     coupling = 0.5 * (coupling + tl.gather(coupling, partners, 1))
     side = tl.where(index > partner, 1.0, -1.0)[None, :]
-    move, sine, half_tangent = rotation(
-        side * (diagonal - tl.gather(diagonal, partners, 1)), coupling, tolerance[:, None]
-    )
+    opposite = tl.gather(diagonal, partners, 1)
+    counts = excess(diagonal, opposite, coupling) > floor[:, None]
+    move, sine, half_tangent = rotation(side * (diagonal - opposite), coupling, counts)
 
     sine, half_tangent = (side * sine)[:, None, :], (side * half_tangent)[:, None, :]
     columns = tl.broadcast_to(partner[None, None, :], a.shape)

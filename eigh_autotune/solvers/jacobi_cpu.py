@@ -2,6 +2,10 @@
 
 LAPACK spends most of a tiny solve on calls and branches. Here the batch is the last, contiguous axis, so each step of a
 rotation is one vector operation on a chunk of matrices that stays in cache. The rotation is that of the GPU kernels.
+
+So is the test that drops a coupling, but its floor only keeps squares from underflow. Conditioning has taken the
+smallest diagonal entry of a definite matrix from the others. That moves the null space of a singular matrix to where
+the relative test ignores its rounding errors, and costs an eigenvalue no more than rounding that entry does.
 """
 
 from itertools import combinations
@@ -44,36 +48,43 @@ class JacobiCPU(TensorSolver):
     def solve(self, a: Tensor, problem: Problem) -> Solution:
         values, info = a.new_empty(a.shape[:2]), a.new_empty(len(a), dtype=torch.int32)
         rows = a.new_empty(len(a), problem.n, problem.n if problem.vectors else 0)
+        lift = 2**-11 * torch.finfo(a.dtype).tiny ** -0.5  # A power of two that makes room for small entries' squares.
         for start in range(0, len(a), self.chunk):
             part = slice(start, start + self.chunk)
-            matrices = a[part].permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
+            matrices = a[part].permute(1, 2, 0).clone(memory_format=torch.contiguous_format).mul_(lift)
             basis = torch.eye(*rows.shape[1:], dtype=a.dtype, device=a.device)[:, :, None].repeat(1, 1, len(a[part]))
             info[part] = self._converge(matrices, basis) * Info.FAILED.value
             spectrum = matrices.diagonal().mT
             _sort(spectrum, basis)
             # An idle rotation can turn -0 into +0. Adding zero does so always, whatever the neighbours needed.
-            values[part], rows[part] = spectrum.add_(0).mT, basis.add_(0).permute(2, 0, 1)
+            values[part], rows[part] = spectrum.div_(lift).add_(0).mT, basis.add_(0).permute(2, 0, 1)
         return Solution(values, rows.mT if problem.vectors else None, info)
 
     def _converge(self, a: Tensor, basis: Tensor) -> Tensor:
         """Sweeps over the lower triangle of `a`, (n, n, chunk), in place. Tells which matrices have not converged."""
-        tolerance, pairs = torch.finfo(a.dtype).eps / 4, list(combinations(range(len(a)), 2))
-        strongest = torch.zeros_like(a[0, 0])
+        pairs = list(combinations(range(len(a)), 2))
         for _ in range(self.sweeps):
             for p, q in pairs:
-                _rotate(a, basis, p, q, tolerance)
-            strongest.zero_()
-            for p, q in pairs:
-                strongest.clamp_(min=a[q, p].abs())
-            if strongest.max() <= tolerance:
-                break
-        return strongest > tolerance
+                _rotate(a, basis, p, q)
+            if not any(_counts(a, p, q).max() for p, q in pairs):
+                return a.new_zeros(a.shape[2], dtype=torch.bool)
+        return torch.stack([_counts(a, p, q) for p, q in pairs]).any(0)
 
 
-def _rotate(a: Tensor, basis: Tensor, p: int, q: int, tolerance: float) -> None:
-    coupling = torch.nn.functional.hardshrink(a[q, p], tolerance)
+def _floor(dtype: torch.dtype) -> float:
+    return 64 * torch.finfo(dtype).tiny
+
+
+def _counts(a: Tensor, p: int, q: int) -> Tensor:
+    """1 where A[q, p]^2 > (eps / 4)^2 |A[p, p] A[q, q]| + floor, and else 0. An overflow leaves the answer right."""
+    weight = (4 / torch.finfo(a.dtype).eps) ** 2
+    return (a[p, p] * a[q, q]).abs_().addcmul_(a[q, p], a[q, p], value=-weight).lt_(-weight * _floor(a.dtype))
+
+
+def _rotate(a: Tensor, basis: Tensor, p: int, q: int) -> None:
+    coupling = _counts(a, p, q).mul_(a[q, p])
     half = (a[q, q] - a[p, p]).mul_(0.5)
-    radius = half.square().addcmul_(coupling, coupling).clamp_(min=tolerance**2).sqrt_()
+    radius = half.square().addcmul_(coupling, coupling).clamp_(min=_floor(a.dtype)).sqrt_()
     tangent = coupling / radius.copysign_(half).add_(half)
     secant = tangent.square().add_(1).sqrt_()
     sine, half_tangent = tangent / secant, tangent / secant.add_(1)
