@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from eigh_autotune.execution import is_capturing
 from eigh_autotune.products import matmul
@@ -28,13 +29,13 @@ def attach(a: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
     Autograd must not know `values` and `vectors` as views, or it would forbid changing the results in place.
     """
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, _Decomposition).apply(a, (values, vectors))
+        return _Decomposition.apply(a, (values, vectors))  # type: ignore[attr-defined]
 
 
-class _Decomposition(torch.autograd.Function):
+class _Decomposition(_SingleLevelFunction):
     """An autograd node and no more, like those of torch's own operators.
 
-    `attach` bypasses `Function.apply`, which takes `torch.func` transforms upon itself and so cannot run inside an
+    It is no `torch.autograd.Function`, which takes `torch.func` transforms upon itself and so cannot run inside an
     operator. `torch.library.register_autograd` is no way out: it knows neither forward mode nor those transforms.
     """
 
