@@ -3,14 +3,15 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
 from platformdirs import user_cache_path
+
+from eigh_autotune import overrides
 
 Mode = Literal["tune", "replay", "strict", "off"]
 Folder = str | os.PathLike[str]
@@ -76,7 +77,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "total_budget": (_seconds, "a positive number of seconds"),
     "quiet": (_switch, "one of 1, 0, true, false, yes, no, on, off"),
 }
-_overrides: dict[str, Any] = {}
+_resolved: list[Settings] = []  # Replaced at each change, so that a thread which is still resolving fills a stale one.
 
 
 def parse(name: str, value: object, label: str | None = None) -> Any:
@@ -88,13 +89,20 @@ def parse(name: str, value: object, label: str | None = None) -> Any:
         raise ValueError(f"{label or name} must be {choices}, not {value!r}") from None
 
 
-@cache
 def current() -> Settings:
     """The environment, with whatever `configure` set on top. Cheap enough for every call."""
-    values = {"cache": user_cache_path("eigh-autotune", appauthor=False), **_overrides}
+    resolved = _resolved
+    if not resolved:
+        resolved.append(_resolve())
+    return resolved[0]
+
+
+def _resolve() -> Settings:
+    given = overrides.merged()
+    values = {"cache": user_cache_path("eigh-autotune", appauthor=False), **given}
     for name in _PARSERS:
         variable = f"EIGH_AUTOTUNE_{name.upper()}"
-        if name not in _overrides and os.environ.get(variable, "").strip():
+        if name not in given and os.environ.get(variable, "").strip():
             values[name] = parse(name, os.environ[variable], variable)
     return Settings(**values)
 
@@ -110,21 +118,19 @@ def configure(
 ) -> AbstractContextManager[object]:
     """Overrides the `EIGH_AUTOTUNE_*` variables of the same names for the whole process, from now on.
 
-    In a `with` statement, the earlier settings come back at the end of the block.
+    In a `with` statement, the end of the block undoes this call and the plain ones that its thread made inside.
+    Other blocks and other threads' calls stay in force, and the newest value of a setting wins.
     """
     given = dict(mode=mode, cache=cache, plans=plans, budget=budget, total_budget=total_budget, quiet=quiet)
-    undo = ExitStack()
-    undo.callback(_override, _overrides)
-    _override(_overrides | {name: parse(name, value) for name, value in given.items() if value is not None})
-    return undo
+    return overrides.Handle({name: parse(name, value) for name, value in given.items() if value is not None}, _forget)
 
 
 def reset() -> None:
     """Forgets what `configure` set, and reads the environment again at the next use."""
-    _override({})
+    overrides.clear()
+    _forget()
 
 
-def _override(values: dict[str, Any]) -> None:
-    global _overrides
-    _overrides = values
-    current.cache_clear()
+def _forget() -> None:
+    global _resolved
+    _resolved = []

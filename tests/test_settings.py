@@ -1,4 +1,9 @@
+import asyncio
+import gc
 import os
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -58,3 +63,82 @@ def test_configure_overrides_the_environment_and_a_block_restores(monkeypatch, t
 def test_a_budget_may_name_its_unit(monkeypatch):
     monkeypatch.setenv("EIGH_AUTOTUNE_BUDGET", " 30 S ")
     assert settings.current().budget == 30
+
+
+@pytest.mark.parametrize("order", permutations(range(3)), ids=str)
+def test_blocks_may_end_in_any_order(order):
+    before = settings.current().budget
+    blocks = {number: settings.configure(budget=10 + number) for number in range(3)}
+    for block in blocks.values():
+        block.__enter__()
+    for number in order:
+        blocks.pop(number).__exit__(None, None, None)
+        assert settings.current().budget == (10 + max(blocks) if blocks else before)
+
+
+def test_blocks_of_two_threads_may_overlap():
+    def enter():
+        block = settings.configure(mode="off")
+        block.__enter__()
+        return block
+
+    with ThreadPoolExecutor(1) as other:
+        with settings.configure(mode="off"):
+            theirs = other.submit(enter).result()
+        assert settings.current().mode == "off"
+        other.submit(theirs.__exit__, None, None, None).result()
+    assert settings.current().mode is None
+
+
+def test_a_block_undoes_its_own_statements_and_not_another_threads():
+    with ThreadPoolExecutor(1) as other, settings.configure(mode="off"):
+        other.submit(lambda: settings.configure(budget=7) and None).result()
+        for _ in range(3):
+            settings.configure(budget=8)
+            settings.configure(quiet=True)
+        assert settings.current().budget == 8
+    after = settings.current()
+    assert (after.mode, after.budget, after.quiet) == (None, 7, False)
+
+
+def test_a_block_spares_the_statement_of_another_task():
+    async def block():
+        with settings.configure(mode="off"):
+            await asyncio.sleep(0)
+
+    async def statement():
+        settings.configure(budget=7)
+
+    async def both():
+        await asyncio.gather(block(), statement())
+
+    asyncio.run(both())
+    assert (settings.current().mode, settings.current().budget) == (None, 7)
+
+
+def test_a_change_while_the_settings_are_being_read_is_not_lost(monkeypatch):
+    make = settings.Settings
+
+    def interrupted(**values):
+        monkeypatch.setattr(settings, "Settings", make)
+        settings.configure(mode="off")
+        return make(**values)
+
+    monkeypatch.setattr(settings, "Settings", interrupted)
+    settings.current()
+    assert settings.current().mode == "off"
+
+
+def test_calls_in_a_loop_do_not_pile_up():
+    tracemalloc.start()
+    try:
+        for step in range(1, 1001):
+            settings.configure(budget=step)
+            with settings.configure(budget=0.5):
+                settings.configure(mode="off")
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 50_000
+    assert (settings.current().mode, settings.current().budget) == (None, 1000)
