@@ -115,16 +115,21 @@ def solve(members: Sequence[Member], request: Request) -> list[Pair]:
     if all([ops.is_eager(member.a) for member in ours.values()]):
         detached = {position: Member(origin, a.detach()) for position, (origin, a) in ours.items()}
         solved = _solve_overlapped(gather(detached, request.accuracy, request.chunk_bytes), request)
-        results.update({position: differentiable(ours[position].a, pair) for position, pair in solved.items()})
+        results.update({position: hand_out(ours[position].a, pair) for position, pair in solved.items()})
     else:
         for chunk in gather(ours, request.accuracy, request.chunk_bytes):
             results.update(_solve_traceably(chunk, request))
     return [results[position] for position in range(len(members))]
 
 
-def differentiable(a: Tensor, pair: Pair) -> Pair:
-    """Results computed outside autograd, tied to `a` if it needs a gradient."""
-    return gradients.attach(a, pair[0].detach(), pair[1].detach()) if gradients.needed(a) else pair
+def hand_out(a: Tensor, pair: Pair) -> Pair:
+    """A part of a batch that was solved outside autograd, as results of its own, tied to `a` if it needs a gradient.
+
+    Views share one count of changes, so autograd would take a change to one for a change to all. The parts do not
+    overlap, and `data`, unlike `detach`, gives each its own count without a copy.
+    """
+    values, vectors = pair[0].data, pair[1].data
+    return gradients.attach(a, values, vectors) if gradients.needed(a) else (values, vectors)
 
 
 def _solve_alone(member: Member, request: Request) -> Pair:
@@ -136,11 +141,13 @@ def _solve_alone(member: Member, request: Request) -> Pair:
 
 def _solve_traceably(chunk: Chunk, request: Request) -> dict[int, Pair]:
     try:
-        return chunk.split(*api.eigh(chunk.stack(), request.UPLO, accuracy=request.accuracy, solver=request.solver))
+        views = chunk.split(*api.eigh(chunk.stack(), request.UPLO, accuracy=request.accuracy, solver=request.solver))
     except torch.linalg.LinAlgError:
         if not torch._C._are_functorch_transforms_active():  # Under `vmap` the data cannot be read.
             require_finite(chunk.members.values(), request)
         raise
+    # Autograd saves the whole batch here, so a change to one view would spoil the gradients of the others.
+    return {position: (values.clone(), vectors.clone()) for position, (values, vectors) in views.items()}
 
 
 def _solve_overlapped(chunks: list[Chunk], request: Request) -> dict[int, Pair]:

@@ -103,7 +103,7 @@ def solve_shared(members: Sequence[Member], request: Request, group: "ProcessGro
     parts: dict[int, list[Pair]] = {}
     for position, piece in enumerate(pieces):
         parts.setdefault(piece.origin, []).append(solved.pop(position))
-    return [alone.get(origin) or chunks.differentiable(a, _join(parts.pop(origin), a.shape)) for origin, a in members]
+    return [alone.get(origin) or chunks.hand_out(a, _join(parts.pop(origin), a.shape)) for origin, a in members]
 
 
 def share(members: Sequence[Member], ranks: int) -> tuple[list[Member], list[dict[int, Member]]]:

@@ -1,8 +1,12 @@
 """`eigh_many` on one process."""
 
 # ruff: noqa: F811  (fixtures are imported)
+import sys
+from contextlib import nullcontext
+
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from interface import assert_decomposes, assert_same_bits, hermitian, problems, replay  # noqa: F401
@@ -113,6 +117,69 @@ def test_gradients_reach_only_the_entries_that_need_them(device):
         return torch.autograd.grad(sum((w * q.square()).sum() + q.pow(4).sum() for w, q in results), leaves)
 
     torch.testing.assert_close(gradients(eigh_many(tensors)), gradients([torch.linalg.eigh(a) for a in tensors]))
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """A group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def loop(tensors):
+    return [torch.linalg.eigh(a) for a in tensors]
+
+
+@pytest.fixture(params=["eager", "under a mode", "compiled", "group"])
+def solve_list(request):
+    """`eigh_many` by each of its routes."""
+
+    def solve(tensors):
+        with torch.device("cpu") if request.param == "under a mode" else nullcontext():
+            return eigh_many(tensors, group=group)
+
+    group = request.getfixturevalue("group") if request.param == "group" else None
+    if request.param != "compiled":
+        return solve
+    torch.compiler.reset()
+    return torch.compile(lambda tensors: [tuple(each) for each in eigh_many(tensors)], backend="aot_eager")
+
+
+@pytest.mark.parametrize("changed", [0, 1], ids=["values", "vectors"])
+@pytest.mark.parametrize("tracked", [True, False], ids=["input tracked", "only a weight tracked"])
+def test_a_change_to_one_result_leaves_the_gradients_of_the_others(solve_list, changed, tracked):
+    def gradients(solve):
+        tensors = [hermitian(*shape, dtype=torch.float64, seed=i) for i, shape in enumerate([(4,), (4,), (2, 4)])]
+        weight = torch.arange(4.0, dtype=torch.float64, requires_grad=True)
+        first, second, third = solve([a.requires_grad_(tracked) for a in tensors])
+        loss = sum((weight * values).sum() + (weight * vectors).pow(4).sum() for values, vectors in (first, third))
+        second[changed].clamp_(min=0)
+        return torch.autograd.grad(loss, [weight, *tensors[::2] * tracked])
+
+    torch.testing.assert_close(gradients(solve_list), gradients(loop))
+
+
+def test_results_keep_their_layout_and_may_be_changed_in_any_grad_mode(solve_list):
+    tensors, weight = list(hermitian(2, 4)), torch.ones(4, requires_grad=True)
+    with torch.no_grad():
+        (values, vectors), _ = solve_list(tensors)
+    assert vectors.mT.is_contiguous()
+    expected = values.clone()
+    assert_same_bits(torch.autograd.grad(values.mul_(weight).sum(), weight)[0], expected)
+    with torch.inference_mode():
+        assert_same_bits(solve_list(tensors)[0][0].neg_(), -expected)
+
+
+def test_a_change_to_one_result_under_a_transform():
+    def loss(solve, x):
+        (values, _), (others, vectors) = solve([x, 2 * x])
+        vectors.neg_()
+        return values.sin().sum() + others.clamp_(min=0).sum().detach()
+
+    x, gradient = hermitian(4, dtype=torch.float64), torch.func.grad(loss, argnums=1)
+    torch.testing.assert_close(gradient(eigh_many, x), gradient(loop, x))
 
 
 def test_mode_off_is_a_loop_of_torch(monkeypatch, problems):
