@@ -181,10 +181,11 @@ def _write_atomically(path: Path, text: str) -> None:
 
 
 @contextmanager
-def lock(key: Key, timeout: float) -> Iterator[None]:
+def lock(key: Key, timeout: float) -> Iterator[bool]:
     """Holds the right to search for a key, or raises TimeoutError. The system frees the lock if its holder dies.
 
-    Where the cache cannot be written there is no plan to share, and so no lock.
+    Yields False where there is no lock to be had: the cache cannot be written, or its file system has no `flock`.
+    A marker file is no substitute, since that of a job killed on another host would make everyone wait, for good.
     """
     from filelock import FileLock
 
@@ -192,12 +193,14 @@ def lock(key: Key, timeout: float) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path, timeout=timeout))
+            stack.enter_context(FileLock(path, timeout=timeout, fallback_to_soft=False))
+            held = True
         except TimeoutError:
             raise
         except OSError as error:
             log.logger.debug("cannot lock %s: %s", path, error)
-        yield
+            held = False
+        yield held
 
 
 def record_miss(problem: Problem, too_short: float = 0.0) -> None:

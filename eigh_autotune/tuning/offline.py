@@ -107,7 +107,7 @@ def tune_all(
         with ExitStack() as turn:
             try:
                 with settings.configure(cache=folder):
-                    turn.enter_context(store.lock(Key.of(problem), patience))
+                    held = turn.enter_context(store.lock(Key.of(problem), patience))
             except TimeoutError:
                 queue.append(problem)
                 patience = POLL
@@ -118,7 +118,7 @@ def tune_all(
                 outcome = Outcome(problem, "kept", saved)
             else:
                 report = partial(progress, problem) if progress else None
-                outcome = _tune(problem, budget(problem), folder, bench, None if force else saved, report)
+                outcome = _tune(problem, budget(problem), folder, bench, None if force else saved, report, held)
         if outcome.plan and folder != settings.current().cache:  # A folder that is to be shipped holds plans alone.
             store.beside(Key.of(problem), ".lock", folder).unlink(missing_ok=True)
         yield outcome
@@ -149,11 +149,12 @@ def _tune(
     bench: RemoteBench,
     previous: Plan | None,
     progress: Callable[[Progress], None] | None,
+    holds_key: bool,
 ) -> Outcome:
     from eigh_autotune.tuning.search import search
 
     journal = store.beside(Key.of(problem), JOURNAL, folder)
-    storage = _open_journal(journal)
+    storage = _open_journal(journal) if holds_key else None  # Searches that share a journal would spoil it.
     with settings.configure(cache=folder):
         seeds = store.seeds(problem)
     bench.prepare(problem.device)
