@@ -16,6 +16,7 @@ import torch
 Result = TypeVar("Result")
 
 START_SECONDS = 300.0  # Importing torch from a cold network drive takes minutes.
+LONGEST_WAIT = (2**31 - 1) // 1000  # Seconds, nearly 25 days: the system takes a timeout as 32 bits of milliseconds.
 
 
 class WorkerError(RuntimeError):
@@ -96,6 +97,7 @@ class Worker:
         return self._receive(process, connection, timeout)
 
     def _receive(self, process: BaseProcess, connection: Connection, timeout: float | None) -> Any:
+        timeout = timeout and min(timeout, LONGEST_WAIT)
         try:
             if connection.poll(timeout):
                 return connection.recv()
