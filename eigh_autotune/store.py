@@ -11,21 +11,20 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
 
-from eigh_autotune import log, settings
+from eigh_autotune import log, pinned, plan_files, settings
 from eigh_autotune.plan import Count, Device, ForeignPlanError, Key, Plan, PlanError, Record, versions
+from eigh_autotune.plan_files import read
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = (_PACKAGE if (_PACKAGE / "plans").is_dir() else _PACKAGE.parent) / "plans"  # In a wheel, or in a checkout.
-LARGEST_FILE = 1 << 20
 _OURS = re.compile(
     r"\.?(float|complex)\d+-n\d+-b\d+-(vectors|values)-(full|fast)(\.\w+)*\.(json|damaged|missed|checked|tmp)"
 )
@@ -49,85 +48,59 @@ class Missed(Record):
     too_short: float = 0.0  # A first-use budget that proved too short for one matrix.
 
 
-def folders(sources: tuple[Source, ...] = ON_DISK) -> list[tuple[Source, Path]]:
-    """Where plans are looked for, in order."""
+def folders(sources: tuple[Source, ...] = ON_DISK, device: Device | None = None) -> list[tuple[Source, Path]]:
+    """Where plans are looked for, in order. A pinned folder with none, or none for `device`, is reported once."""
     config = settings.current()
     places = {"pinned": config.plans, "cache": (config.cache,), "shipped": (SHIPPED,)}
-    for folder in config.plans:
-        if not os.path.isdir(folder):
-            log.once(logging.WARNING, f"the folder of pinned plans {folder} does not exist")
+    for fault in pinned.faults(device) if "pinned" in sources else ():
+        log.once(logging.WARNING, fault)
     return [(source, folder) for source in sources for folder in places[source]]
 
 
-def read(path: Path) -> Plan:
-    """The plan in a file, with its knobs checked. Raises `PlanError`, saying what is wrong."""
-    try:
-        status = path.stat()
-        if status.st_size > LARGEST_FILE or not path.is_file():
-            raise PlanError(f"a plan is a regular file of at most {LARGEST_FILE} bytes")
-        return _parse(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-    except OSError as error:
-        raise ForeignPlanError(f"cannot be read: {error.strerror}") from None
-
-
-@lru_cache(maxsize=512)
-def _parse(path: Path, signature: tuple[int, ...]) -> Plan:
-    plan = Plan.from_json(path.read_bytes())
-    plan.build()
-    return plan
-
-
-def _plans(folder: Path, pattern: str, device: Device | None = None) -> Iterator[tuple[Plan, Path]]:
-    """The sound plans among the files that match. Each other file is reported once."""
-    paths: list[Path] = []
-    with suppress(OSError):
-        paths = sorted(folder.glob(pattern))
-    for path in paths:
-        try:
-            plan = read(path)
-            if device not in (None, plan.key.device):
-                raise ForeignPlanError(f"it was measured on {plan.key.device}, not on {device}")
-        except PlanError as error:
-            log.once(logging.WARNING, f"ignoring {path}: {error}")
-        else:
-            yield plan, path
-
-
-def _on_device(key: Key, pattern: str, sources: tuple[Source, ...]) -> Iterator[Stored]:
-    for source, root in folders(sources):
-        # People pin a device's own folder as readily as the folder above it.
-        for folder in (root / key.device.folder, root) if source == "pinned" else (root / key.device.folder,):
-            for plan, path in _plans(folder, f"{pattern}*.json", key.device):
-                yield Stored(plan, source, path)
+def _folders_of(device: Device, sources: tuple[Source, ...]) -> list[tuple[Source, Path]]:
+    """People pin a device's own folder as readily as the folder above it."""
+    return [
+        (source, folder)
+        for source, root in folders(sources, device)
+        for folder in ((root / device.folder, root) if source == "pinned" else (root / device.folder,))
+    ]
 
 
 def find(key: Key, sources: tuple[Source, ...] = ON_DISK) -> Iterator[Stored]:
     """The plans for exactly this key, in the order of look-up."""
-    return (stored for stored in _on_device(key, key.stem, sources) if stored.plan.key == key)
+    for source, folder in _folders_of(key.device, sources):
+        for path in plan_files.named_for(key, folder):
+            if (plan := plan_files.sound(path, key.device)) and plan.key == key:
+                yield Stored(plan, source, path)
+
+
+def nearest(
+    key: Key, sources: tuple[Source, ...] = ON_DISK, n: float = math.inf, batch: float = math.inf
+) -> Iterator[Stored]:
+    """This device's plans for the same kind of problem at other shapes within these factors, nearest first.
+
+    A file is read only when its turn comes.
+    """
+    places = _folders_of(key.device, sources)
+    for place, path in plan_files.named_near(key, [folder for _, folder in places], n, batch):
+        if (plan := plan_files.sound(path, key.device)) and plan.key != key and plan.key.pattern() == key.pattern():
+            yield Stored(plan, places[place][0], path)
 
 
 def neighbours(key: Key, sources: tuple[Source, ...] = ON_DISK) -> list[Stored]:
-    """This device's plans for the same kind of problem at other shapes, nearest first."""
-    others = [each for each in _on_device(key, key.pattern(), sources) if each.plan.key != key]
-    return _nearest_first(key, others)
-
-
-def _nearest_first(key: Key, plans: list[Stored]) -> list[Stored]:
-    def distance(stored: Stored) -> tuple[float, int, int]:
-        # Work grows as the cube of n. On a tie take the larger shape, whose tiles are sure to cover this one.
-        other = stored.plan.key
-        return 3 * abs(math.log2(other.n / key.n)) + abs(math.log2(other.batch / key.batch)), -other.n, -other.batch
-
-    return sorted((each for each in plans if each.plan.key.pattern() == key.pattern()), key=distance)
+    """All of `nearest`, read at once."""
+    return list(nearest(key, sources))
 
 
 def seeds(problem: Problem) -> list[Solver]:
     """Where a search starts besides the defaults: the winners at the nearest shapes, here and on other cards."""
     key = Key.of(problem)
-    shipped = [Stored(plan, "shipped", path) for plan, path in _plans(SHIPPED, f"*/{key.pattern()}.json")]
-    similar = [each for each in shipped if each.plan.key.device.type == key.device.type]
-    nearest = [*neighbours(key)[:2], *_nearest_first(key, similar)[:2]]
-    return list(dict.fromkeys(filter(None, (each.plan.solver_for(problem) for each in nearest))))
+    here = (each.plan for each in nearest(key))
+    shipped = (plan_files.sound(path) for _, path in plan_files.named_near(key, plan_files.matching(SHIPPED, "*/")))
+    similar = (plan for plan in shipped if plan and plan.key.device.type == key.device.type)
+    return list(
+        dict.fromkeys(filter(None, (plan.solver_for(problem) for plan in [*islice(here, 2), *islice(similar, 2)])))
+    )
 
 
 def listing(sources: tuple[Source, ...] = ON_DISK) -> list[Stored]:
@@ -137,8 +110,7 @@ def listing(sources: tuple[Source, ...] = ON_DISK) -> list[Stored]:
 
 def listing_of(folder: Path, source: Source = "pinned") -> list[Stored]:
     """The sound plans in one folder and in its devices' folders."""
-    patterns = ("*-n*-b*.json", "*/*-n*-b*.json")
-    return [Stored(plan, source, path) for pattern in patterns for plan, path in _plans(folder, pattern)]
+    return [Stored(plan, source, path) for path in plan_files.all_in(folder) if (plan := plan_files.sound(path))]
 
 
 def beside(key: Key, suffix: str, folder: Path | None = None) -> Path:
