@@ -6,6 +6,7 @@ name and revision, and are checked against the solver only when a plan is to be 
 
 import json
 import re
+from collections.abc import Container
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -128,11 +129,24 @@ class Choice(Record):
         try:
             return kind.model_validate(self.knobs)
         except ValidationError as error:
-            raise PlanError(f"knob {_first_fault(error)}") from None
+            stray = [name for name in self.knobs if name not in kind.model_fields]
+            fault = f"{stray[0][:80]}: {self.solver} has no such knob" if stray else _first_fault(error)
+            raise PlanError(f'knob {fault}. If you changed "solver", set "knobs" to {{}} for its defaults') from None
 
     @property
     def label(self) -> str:
-        knobs = ", ".join(f"{name}={value}" for name, value in self.knobs.items())
+        """With every knob, so that it tells any two choices apart."""
+        return self._label(self.knobs)
+
+    def label_at(self, problem: Problem) -> str:
+        """For people to read: with only the knobs that act on the problem."""
+        try:
+            return self._label(self.build().acting_knobs(problem))
+        except PlanError:  # A trial may be another release's.
+            return self.label
+
+    def _label(self, names: Container[str]) -> str:
+        knobs = ", ".join(f"{name}={value}" for name, value in self.knobs.items() if name in names)
         return f"{self.solver}({knobs})" if knobs else self.solver
 
 
@@ -222,6 +236,10 @@ class Plan(Choice):
     def problem(self, device: torch.device) -> Problem:
         """A problem of this key: the one that was measured, unless that was a slice."""
         return self.key.problem(device, self.batch if self.is_whole else self.key.batch)
+
+    def shown(self, choice: Choice) -> str:
+        """The label of this plan or of one of its trials, with the knobs that act at its shape."""
+        return choice.label_at(self.problem(torch.device(self.key.device.type)))
 
     def solver_for(self, problem: Problem) -> Solver | None:
         """The solver to run on a problem of this or a nearby key, or None if it does not support the problem.

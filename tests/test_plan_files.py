@@ -194,3 +194,44 @@ def test_clear_removes_only_our_files_and_only_from_the_cache(tmp_path):
     assert store.clear() == 1
     assert list(cached.parent.iterdir()) == [notes]
     assert pinned.exists()
+
+
+@pytest.mark.parametrize("knobs", [{"chunk": 32, "threads": 1}, {"chunk": 4096}], ids=["stray", "out of range"])
+def test_a_plan_whose_solver_alone_was_edited_says_to_empty_its_knobs(knobs):
+    path = store.write(make_plan(shape()))
+    path.write_text(edited(solver="tridiagonal", knobs=knobs)(path.read_text()))
+    with pytest.raises(PlanError, match=r'set "knobs" to \{\}') as caught:
+        store.read(path)
+    assert ("threads: tridiagonal has no such knob" in str(caught.value)) == ("threads" in knobs)
+    path.write_text(edited(knobs={})(path.read_text()))
+    assert store.read(path).build() == Tridiagonal()
+
+
+@pytest.fixture
+def parsed(monkeypatch, tmp_path):
+    """The text of each plan that is parsed."""
+    texts, parse = [], Plan.from_json
+    monkeypatch.setattr(Plan, "from_json", lambda text: texts.append(text) or parse(text))
+    monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
+    return texts
+
+
+@pytest.mark.parametrize("source", ["cache", "pinned"])
+def test_a_new_shape_reads_only_the_plans_that_it_can_use(source, parsed, tmp_path):
+    for n in range(10, 200):
+        store.write(make_plan(shape(1024, n), Torch(chunk=n)), tmp_path / source)
+    settings.configure(**{"plans" if source == "pinned" else source: tmp_path / source})
+    assert dispatch.explain(shape(512, 50)).solver == Torch(chunk=50)
+    assert dispatch.explain(shape(512, 5000)).source == "default"
+    assert len(parsed) == 1
+    assert store.seeds(shape(512, 50)) == [Torch(chunk=50), Torch(chunk=51)]
+    assert len(parsed) == 2
+
+
+def test_a_borrower_passes_over_damaged_files_and_prefers_the_larger_shape_then_the_pinned_plan(tmp_path):
+    store.write(make_plan(shape(n=21))).write_text("{")
+    for n, folder in [(10, tmp_path), (40, None), (40, tmp_path), (90, None)]:
+        store.write(make_plan(shape(n=n)), folder)
+    settings.configure(plans=tmp_path)
+    found = [(each.plan.key.n, each.source) for each in store.nearest(Key.of(shape(n=20)), n=4)]
+    assert found == [(40, "pinned"), (40, "cache"), (10, "pinned")]

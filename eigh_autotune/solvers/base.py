@@ -32,6 +32,10 @@ class Solver(BaseModel, ABC):
     def memory(self, problem: Problem) -> int:
         """Bytes of workspace for the whole batch in one go, beyond the input and the outputs."""
 
+    def acting_knobs(self, problem: Problem) -> list[str]:
+        """The knobs that can change how this setting solves the problem. Messages show only these."""
+        return [knob for knob in type(self).model_fields if knob != "name"]
+
     @classmethod
     def default(cls, problem: Problem) -> Self:
         """The best guess without a search. Also what `solver="name"` runs."""

@@ -42,6 +42,20 @@ class Tridiagonal(KernelSolver):
     def _is_one_launch(self, problem: Problem) -> bool:
         return problem.n <= FUSED and (self.fused or not _can_unfuse(problem))
 
+    def acting_knobs(self, problem: Problem) -> list[str]:
+        staged = not self._is_one_launch(problem)
+        acts = {
+            "warps": not staged,
+            "fused": _can_unfuse(problem),
+            "occupancy": problem.n > 257 and problem.dtype == torch.float32,
+            "lanes": staged,
+            "slab": staged and problem.vectors,
+            "overlap": staged and problem.vectors,
+            "chunk": staged and problem.vectors,
+            "precision": len(_precisions(problem)) > 1,
+        }
+        return [knob for knob in acts if acts[knob]]
+
     @classmethod
     def default(cls, problem: Problem) -> Self:
         """Work is spread thin while there is too little of it to fill a card."""
@@ -60,22 +74,9 @@ class Tridiagonal(KernelSolver):
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
         n, vectors = problem.n, problem.vectors
-        matters = {
-            "warps": n <= FUSED,
-            "fused": _can_unfuse(problem),
-            "occupancy": n > 257 and problem.dtype == torch.float32,
-            "lanes": n > FUSED,
-            "slab": n > FUSED and vectors,
-            "overlap": n > FUSED and vectors,
-            "chunk": n > FUSED and vectors,
-        }
-        drawn = {
-            knob: trial.suggest_categorical(knob, get_args(cls.model_fields[knob].annotation) or (False, True))
-            for knob in matters
-            if matters[knob]
-        }
-        if len(_precisions(problem)) > 1:
-            drawn["precision"] = trial.suggest_categorical("precision", _precisions(problem))
+        choices = {knob: get_args(field.annotation) or (False, True) for knob, field in cls.model_fields.items()}
+        choices["precision"] = _precisions(problem)
+        drawn = {knob: trial.suggest_categorical(knob, choices[knob]) for knob in cls().acting_knobs(problem)}
         default = cls.default(problem)
         # Past n = 32, one warp with vectors spills most of them and takes twice as long to compile.
         if drawn.get("fused") is False or (n > 32 and vectors and drawn.get("warps") == 1):
