@@ -8,6 +8,7 @@ from eigh_autotune.plan import Choice, Plan, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
 from eigh_autotune.store import Source
+from eigh_autotune.text import printable
 
 MOST_SHOWN = 4  # Of the runners-up, and of the rejected candidates.
 
@@ -24,6 +25,7 @@ class Explanation:
     borrowed: bool = False  # The plan was measured for another key.
     would_tune: bool = False  # The next call would search first, and may then run something else.
     note: str = ""
+    warnings: tuple[str, ...] = ()  # About pinned folders that are of no use.
 
     @property
     def diagonal_shortcut(self) -> bool:
@@ -39,13 +41,23 @@ class Explanation:
         if self.plan and self.borrowed:
             source += f", borrowed from {self.plan.batch}x{self.plan.key.n}"
         rows = [
-            ("solver", Choice.of(self.solver).label + (", with the diagonal shortcut" * self.diagonal_shortcut)),
+            (
+                "solver",
+                Choice.of(self.solver).label_at(self.problem)
+                + (", with the diagonal shortcut" * self.diagonal_shortcut),
+            ),
             ("source", source),
             ("file", str(self.path or "")),
             *(evidence(self.plan) if self.plan else []),
             ("note", self.note),
+            *(("warning", warning) for warning in self.warnings),
         ]
-        return "\n".join([describe(self.problem), *(f"  {name:<11} {text}" for name, text in rows if text)])
+        return layout(describe(self.problem), rows)
+
+
+def layout(title: str, rows: list[tuple[str, str]]) -> str:
+    """The rows that have text, under their title."""
+    return printable("\n".join([title, *(f"  {name:<11} {text}" for name, text in rows if text)]))
 
 
 def timing(plan: Plan) -> str:
@@ -63,6 +75,6 @@ def evidence(plan: Plan) -> list[tuple[str, str]]:
         ("time", timing(plan)),
         ("accuracy", ", ".join(f"{name} {ratio:.2g}" for name, ratio in plan.errors if ratio)),
         ("search", f"{len(plan.trials)} trials in {plan.search_seconds:.1f} s" + ", cut short" * plan.cut_short),
-        *(("runner-up", f"{each.label}: {each.milliseconds:g} ms") for each in plan.runners_up[:MOST_SHOWN]),
-        *((each.outcome, f"{each.label}: {each.reason}") for each in rejected[:MOST_SHOWN]),
+        *(("runner-up", f"{plan.shown(each)}: {each.milliseconds:g} ms") for each in plan.runners_up[:MOST_SHOWN]),
+        *((each.outcome, f"{plan.shown(each)}: {each.reason}") for each in rejected[:MOST_SHOWN]),
     ]

@@ -1,13 +1,14 @@
 """`tune` and `explain`: plans, by tensor or by shape."""
 
-import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from eigh_autotune import api, chunks, dispatch, distributed, ops, sharded
+from eigh_autotune import api, chunks, dispatch, distributed, ops, pinned, shapes, sharded
 from eigh_autotune.explanation import Explanation
+from eigh_autotune.plan import Key
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import Solver
 
@@ -47,7 +48,8 @@ def tune(
     targets: Any = [A] if single else A
 
     def list_problems() -> list[Problem]:
-        problems = [_problem(target, dtype, device, vectors, accuracy) for target in targets]
+        solved = [target for target in targets if not (many and _is_empty(target))]  # The others need no plan.
+        problems = [_problem(target, dtype, device, vectors, accuracy) for target in solved]
         return _stacked(problems, group) if many else problems
 
     if group is None:
@@ -71,33 +73,45 @@ def explain(
 
     The arguments are those of `tune` and `eigh`. Print the result to read it.
     """
-    return dispatch.explain(_problem(A, dtype, device, vectors, accuracy), solver)
+    explanation = dispatch.explain(_problem(A, dtype, device, vectors, accuracy), solver)
+    if explanation.source in ("forced", "off"):
+        return explanation
+    return replace(explanation, warnings=tuple(pinned.faults(Key.of(explanation.problem).device)))
 
 
 def _problem(target: Any, dtype: torch.dtype | None, device: Device, vectors: bool, accuracy: Accuracy) -> Problem:
     api.check_accuracy(accuracy)
-    if sharded.holds_whole_matrices(target):
-        target = target.to_local()
+    target = _local(target)
     if isinstance(target, Tensor):
         dtype, device, target = dtype or target.dtype, target.device if device is None else device, target.shape
     dtype = dtype or torch.float32
     if dtype not in api.DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(str, api.DTYPES))}, not {dtype!r}.")
-    return Problem(_device(device), dtype, *_batch_and_size(target), vectors, accuracy)
+    shape = _shape(target)
+    if shape is None or 0 in shape:
+        raise ValueError(
+            f"Expected square matrices, not empty, or a shape such as (640, 512) or '640x512', not {target!r}."
+        )
+    return Problem(_device(device), dtype, *shape, vectors, accuracy)
 
 
-def _batch_and_size(target: Any) -> tuple[int, int]:
-    sizes = target
+def _shape(target: Any) -> shapes.Shape | None:
+    """The square matrices that a target names, which may be none or of order zero."""
+    if isinstance(target, Tensor):
+        return shapes.of_tensor(target.shape)
     if isinstance(target, str):
-        sizes = tuple(int(part) if part.strip().isdecimal() else 0 for part in target.lower().split("x"))
-    if isinstance(sizes, tuple | list) and len(sizes) >= 2 and all(type(size) is int and size > 0 for size in sizes):
-        if len(sizes) == 2 and not isinstance(sizes, torch.Size):
-            return sizes[0], sizes[1]
-        if sizes[-1] == sizes[-2]:
-            return math.prod(sizes[:-2]), sizes[-1]
-    raise ValueError(
-        f"Expected square matrices, not empty, or a shape such as (640, 512) or '640x512', not {target!r}."
-    )
+        return shapes.of_text(target)
+    if not (isinstance(target, tuple | list) and all(type(size) is int and size >= 0 for size in target)):
+        return None
+    return shapes.of_tensor(target) if isinstance(target, torch.Size) else shapes.of_sizes(target)
+
+
+def _is_empty(target: Any) -> bool:
+    return 0 in (_shape(_local(target)) or ())
+
+
+def _local(target: Any) -> Any:
+    return target.to_local() if sharded.holds_whole_matrices(target) else target
 
 
 def _device(name: Device) -> torch.device:

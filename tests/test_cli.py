@@ -160,6 +160,12 @@ def test_plans_tuned_into_a_folder_replay_from_it(tmp_path, device):
     assert "1 of 1 plan passed" in invoke("verify", folder, "--device", device).stdout
 
 
+def test_a_timeout_may_be_longer_than_the_system_can_count():
+    result = invoke("--device", "cpu", "--shape", "4x8", "--budget", 0.1, "--timeout", 9999999)
+    assert result.exit_code == 0, result.output
+    assert len(store.listing(("cache",))) == 1
+
+
 def test_a_folder_that_cannot_be_written_is_refused_before_tuning(tmp_path):
     (tmp_path / "file").touch()
     result = invoke("--shape", "8x8", "--out", tmp_path / "file" / "plans")
@@ -249,6 +255,22 @@ def test_the_report_stands_alone_and_keeps_text_as_text(plans, tmp_path):
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert "script" not in page.tags
     assert f"failed: {markup}" in page.text
+
+
+@pytest.mark.parametrize("code", ["\x1b]0;title\x07", "\x9b2J", "\u202e"], ids=ascii)
+def test_a_plans_text_cannot_drive_the_terminal(plans, code, caplog):
+    key = store.read(plans).key.model_dump()
+    failed = {"solver": code, "revision": 1, "knobs": {code: code}, "outcome": "failed", "reason": code}
+    edit(plans, trials=[failed], baseline={"solver": code, "milliseconds": 1})
+    foreign, damaged = (plans.with_name(plans.name.replace("n12", size)) for size in ("n13", "n14"))
+    edit(shutil.copy(plans, foreign), key=key | {"n": 13, "device": key["device"] | {"name": code}})
+    edit(shutil.copy(plans, damaged), knobs={code: 1})
+
+    commands = [("list", cache()), ("show", plans), ("show", foreign), ("show", damaged)]
+    texts = [invoke(*command).output for command in [*commands, ("show", "8x12", "--device", "cpu")]]
+    texts += [str(eigh_autotune.explain("8x13", device="cpu")), caplog.text]
+    for text in texts:
+        assert code[0] not in text and ascii(code)[1:-1] in text
 
 
 @pytest.mark.parametrize(("value", "text"), [(0.04, "0.0400"), (9.996, "10.0"), (99.96, "100"), (9400.4, "9400")])

@@ -7,6 +7,7 @@ from interface import assert_decomposes, hermitian, problems  # noqa: F401
 
 import eigh_autotune
 from eigh_autotune import configure, dispatch, eigh, eigh_many, eigvalsh, explain, tune
+from eigh_autotune.cli.options import parse_shape
 from eigh_autotune.problem import Problem
 
 CPU = torch.device("cpu")
@@ -66,6 +67,11 @@ def test_ways_to_name_a_shape(target, unsearched):
     assert tune([target, target], device="cpu") == [expected] * 2
 
 
+@pytest.mark.parametrize("text", ["1,000,000x3", "1_000_000 * 3", "1000000\u00d73", "1,000x1,000x3x3"])
+def test_a_shape_is_read_as_on_the_command_line(text, unsearched):
+    assert tune(text, device="cpu")[2:4] == explain(text, device="cpu").problem[2:4] == parse_shape(text) == (10**6, 3)
+
+
 def test_a_tensors_shape_is_a_matrix_and_a_pair_is_a_batch(unsearched):
     assert [p.batch for p in tune([torch.eye(4).shape, (4, 4)], device="cpu")] == [1, 4]
     assert tune((torch.eye(4).double(),), accuracy="fast") == [Problem(CPU, torch.float64, 1, 4, True, "fast")]
@@ -91,6 +97,16 @@ def test_many_tunes_the_batches_that_eigh_many_solves(unsearched, problems):
     with configure(mode="replay"):
         eigh_many(tensors)
     assert tune(tensors, many=True) == problems
+
+
+def test_many_passes_over_empty_entries_as_eigh_many_does(unsearched, problems):
+    tensors = [torch.empty(0, 0), hermitian(5), torch.empty(0, 5, 5), torch.empty(2, 0, 0)]
+    with configure(mode="replay"):
+        eigh_many(tensors)
+    assert tune(tensors, many=True) == tune([a.shape for a in tensors], many=True, device="cpu") == problems
+    assert tune(tensors[:1], many=True) == []
+    with pytest.raises(ValueError, match="square"):
+        tune([torch.empty(0, 3)], many=True)
 
 
 def test_every_solver_class_is_exported():

@@ -8,14 +8,7 @@ import torch
 
 from eigh_autotune import chunks
 from eigh_autotune.problem import Accuracy, Problem
-
-
-class Shape(NamedTuple):
-    batch: int
-    n: int
-
-    def __str__(self) -> str:
-        return f"{self.batch}x{self.n}"
+from eigh_autotune.shapes import Shape
 
 
 class Case(NamedTuple):

@@ -8,10 +8,11 @@ import torch
 import typer
 
 from eigh_autotune import settings
-from eigh_autotune.benchmark.suites import SUITES, Case, Shape
+from eigh_autotune.benchmark.suites import SUITES, Case
 from eigh_autotune.cli.output import fail
 from eigh_autotune.plan import Device
 from eigh_autotune.problem import Accuracy
+from eigh_autotune.shapes import Shape, of_text
 
 DTYPES = {
     torch.float32: ("float32", "fp32", "f32", "float", "single"),
@@ -22,13 +23,10 @@ DTYPES = {
 GIVEN = "shapes"  # The suite of the cases that `--shape` names.
 CPU_WORK = 2e9  # The largest batch * n^3 among the shapes that a CPU gets by default: seconds for one call.
 
-_COUNT = r"(\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18})"
-
 
 def parse_shape(text: str) -> Shape:
     """BATCHxN, or the tensor's own BATCHxNxN."""
-    match = re.fullmatch(rf"\s*{_COUNT}\s*[x*\u00d7]\s*{_COUNT}(?:\s*[x*\u00d7]\s*\2)?\s*", text.lower())
-    shape = match and Shape(*(int(part.replace(",", "")) for part in match.groups()))
+    shape = of_text(text)
     if not shape or 0 in shape:
         raise typer.BadParameter(f"{text!r} is not BATCHxN with both at least 1, such as 640x512 or 1x2048")
     return shape

@@ -5,18 +5,28 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.segment import Segments
 from rich.table import Column, Table
+from rich.text import Text
 
 from eigh_autotune.plan import Key, Plan
+from eigh_autotune.text import printable
 
-out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+class _Console(Console):
+    """Plans come from other people, so no text that is printed, or put in a table, may drive the terminal."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+out = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 Cells = dict[str, str]
 

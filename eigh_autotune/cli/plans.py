@@ -9,12 +9,12 @@ from typing import Annotated
 import torch
 import typer
 
-from eigh_autotune import dispatch, settings, store
-from eigh_autotune.benchmark.suites import Shape
+from eigh_autotune import plan_files, planning, settings, store
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, count, err, figure, out
-from eigh_autotune.explanation import evidence
+from eigh_autotune.explanation import evidence, layout
 from eigh_autotune.plan import Device, ForeignPlanError, Plan, PlanError
+from eigh_autotune.shapes import Shape
 from eigh_autotune.store import Stored
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.bench import gate_fault
@@ -118,16 +118,19 @@ def show(
             plan = store.read(path)
         except PlanError as error:
             output.fail(f"{path}: {error}")
-        out.print(f"{' '.join(_named(plan).values())} on {plan.key.device}")
-        for heading, text in [
-            ("solver", plan.label + ", with the diagonal shortcut" * plan.diagonal_shortcut),
-            *evidence(plan),
-        ]:
-            out.print(f"  {heading:<11} {text}")
+        solver = plan.shown(plan) + ", with the diagonal shortcut" * plan.diagonal_shortcut
+        title = f"{' '.join(_named(plan).values())} on {plan.key.device}"
+        out.print(layout(title, [("solver", solver), *evidence(plan)]))
     if wanted:
         device = options.choose_device(gpu, device_name)
         for _, case in options.choose_cases(device, None, wanted, dtypes, values_only, ()):
-            out.print(repr(dispatch.explain(case.problems(device, accuracy)[0])))
+            out.print(
+                repr(
+                    planning.explain(
+                        case.shapes[0], dtype=case.dtype, device=device, vectors=case.vectors, accuracy=accuracy
+                    )
+                )
+            )
 
 
 def verify(
@@ -184,9 +187,7 @@ def _verified(plan: Plan, device: torch.device, bench: RemoteBench) -> tuple[Cel
 def _damaged(folders: list[Path]) -> list[str]:
     """What is wrong with each file that is named like a plan and is none, for this release or another."""
     faults = []
-    for path in (
-        path for folder in folders for depth in ("", "*/") for path in sorted(folder.glob(f"{depth}*-n*-b*.json"))
-    ):
+    for path in (path for folder in folders for path in plan_files.all_in(folder)):
         try:
             store.read(path)
         except ForeignPlanError:
