@@ -1,7 +1,7 @@
 """Which plan serves a problem as things stand: its own, a neighbour's or none, and whether a call would tune first."""
 
 import logging
-from itertools import chain
+from itertools import chain, repeat
 
 import torch
 
@@ -40,14 +40,13 @@ def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
         return Explanation(problem, plan.build(), source, plan, path, would_tune=resume, note=note)
 
     note = obstacle or "the next call tunes first"
-    nearby = store.neighbours(key, store.READ_ONLY if fixed else store.ON_DISK)
-    close = [each for each in nearby if each.source != "cache" and _within(key, each.plan.key, CLOSE_N, CLOSE_BATCH)]
-    for stored in chain(close, nearby):
-        plan, source, path = stored
-        searches = may_tune and stored not in close
-        solver = plan.solver_for(problem) if _within(key, plan.key, FARTHEST_N) else None
+    nearby = store.nearest(key, store.READ_ONLY if fixed else store.ON_DISK, FARTHEST_N)
+    close = store.nearest(key, store.READ_ONLY, CLOSE_N, CLOSE_BATCH)
+    for (plan, source, path), is_close in chain(zip(close, repeat(True)), zip(nearby, repeat(False))):
+        searches = may_tune and not is_close
+        solver = plan.solver_for(problem)
         if solver and _is_sound(plan, solver, problem, check and not searches):
-            note = "close enough to need no search" if may_tune and stored in close else note
+            note = "close enough to need no search" if may_tune and is_close else note
             return Explanation(problem, solver, source, plan, path, borrowed=True, would_tune=searches, note=note)
     return Explanation(problem, next(defaults(problem)), "default", would_tune=may_tune, note=note)
 
@@ -66,10 +65,6 @@ def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
     if key in process.state.given_up:
         return process.state.given_up[key]
     return SPENT if config.process_limit - process.state.spent < budget / 4 else None
-
-
-def _within(key: Key, other: Key, n: float, batch: float = float("inf")) -> bool:
-    return 1 / n <= key.n / other.n <= n and 1 / batch <= key.batch / other.batch <= batch
 
 
 def own_plan(problem: Problem, fixed: bool = False, check: bool = True) -> Stored | None:

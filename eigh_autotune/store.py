@@ -87,11 +87,6 @@ def nearest(
             yield Stored(plan, places[place][0], path)
 
 
-def neighbours(key: Key, sources: tuple[Source, ...] = ON_DISK) -> list[Stored]:
-    """All of `nearest`, read at once."""
-    return list(nearest(key, sources))
-
-
 def seeds(problem: Problem) -> list[Solver]:
     """Where a search starts besides the defaults: the winners at the nearest shapes, here and on other cards."""
     key = Key.of(problem)
