@@ -76,7 +76,7 @@ def run(problem: Problem, budget: float, previous: Plan | None, insist: bool) ->
     stored = save(plan)
     process.remember(stored)
     where = f"saved as {stored.path}" if stored.path else "not saved"
-    log.logger.info("chose %s: %s; %s%s", plan.label, timing(plan), "cut short, " * plan.cut_short, where)
+    log.logger.info("chose %s: %s; %s%s", plan.shown(plan), timing(plan), "cut short, " * plan.cut_short, where)
     return plan
 
 

@@ -38,6 +38,9 @@ class CusolverSyev(TensorSolver):
         each = 4 * problem.n**2 * problem.dtype.itemsize + BATCHED_WORKSPACE
         return problem.input_bytes + each * min(problem.batch, self.streams or self._chunk(problem))
 
+    def acting_knobs(self, problem: Problem) -> list[str]:
+        return ["streams"] if self.streams else ["chunk", "streams"]
+
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
         # A call per matrix can only win when the matrices are few or large.

@@ -37,6 +37,9 @@ class Torch(TensorSolver):
         fixed = 0 if problem.device.type == "cpu" else BATCHED_WORKSPACE
         return 4 * problem.input_bytes + min(problem.batch, self.chunk) * fixed
 
+    def acting_knobs(self, problem: Problem) -> list[str]:
+        return ["chunk", "threads"] if problem.device.type == "cpu" else ["chunk"]
+
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
         most = min(torch.get_num_threads(), problem.batch) if problem.device.type == "cpu" else 1

@@ -292,7 +292,8 @@ class _Search:
         trial = self.trials[solver]
         self.space(solver).record(solver, trial)
         self.costs[type(solver)] = time.monotonic() - began
-        logger.debug("%s: %s, %s", trial.label, trial.outcome, trial.reason or f"{trial.milliseconds:g} ms")
+        label = trial.label_at(self.problem)
+        logger.debug("%s: %s, %s", label, trial.outcome, trial.reason or f"{trial.milliseconds:g} ms")
 
     def note(self, solver: Solver, **fields: Any) -> None:
         self.trials[solver] = Trial.model_validate(dict(self.trials.get(solver) or Choice.of(solver)) | fields)
