@@ -126,7 +126,7 @@ class BackTransform:
         schedule, batch = self._schedule, self._batch
         slabs, whole = triton.cdiv(min(size, batch.n), self._slab), size == batch.padded
         end = self._count if whole else min(size // PANEL.value, self._count - 1)
-        if not whole and (end == self._applied or slabs * batch.size <= schedule.hardware.processors):
+        if not whole and (end == self._applied or slabs * batch.whole <= schedule.hardware.processors):
             return  # Fewer programs save no time once all of them run at once.
         facts, sizes = (batch.count, batch.status), (batch.n, batch.padded)
         schedule.launch(

@@ -172,7 +172,7 @@ def find_values(schedule: Schedule, batch: Batch, lanes: int) -> tuple[Buffer, i
     schedule.launch(_leaves, (padded // LEAF.value, size), tables, *shared, num_warps=2)
     # A program iterates until its slowest root has converged, so the root finder's are small. In the other steps a
     # thread takes two rows, and shares its loads between them, once there are enough rows to fill the chip.
-    rows = 64 if size * padded * lanes >= 1024 * schedule.hardware.processors else 32
+    rows = 64 if batch.whole * padded * lanes >= 1024 * schedule.hardware.processors else 32
     for level in range(LEAF_LEVELS.value, top):
         arguments = (tables.at(level * per_level), *shared, 1 << level)
         schedule.launch(_merge_step, (1, size), *arguments, STEP="sort", LANES=1, REDUCED=False, **batch.whole_row)

@@ -20,6 +20,7 @@ from eigh_autotune.kernels.tiles import Place, by_row, column_offsets, only, tot
 
 TILE = gl.constexpr(128)
 BOUNDS = gl.constexpr((3, 4, 5, 6, 7, 8, 16, 28))  # A variant of the kernel serves block counts up to its BOUND.
+SMALL_TEAM = gl.constexpr(8)  # The variants up to this BOUND all round alike, and so do those above it.
 # Groups 0 to 2 hold x'A x, a word for each tile. These have a word for each block: x'x, v'x, w'x and a'x.
 XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
 SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
@@ -47,7 +48,7 @@ def _fewest(bound: int) -> int:
 @gluon.constexpr_function
 def group_words(bound: int) -> int:
     """A narrow group takes fewer shuffles to add up, and more lines."""
-    return 4 if bound <= 8 else 16
+    return 4 if bound <= SMALL_TEAM.value else 16
 
 
 @gluon.constexpr_function
@@ -154,7 +155,7 @@ def receive(
     `last` is where it keeps this box's two tallies, or None.
     """
     t, bi, bj, blocks, lines = own
-    if BOUND > 8:  # A poll that comes too soon delays the very words that it waits for.
+    if BOUND > SMALL_TEAM:  # A poll that comes too soon delays the very words that it waits for.
         while clock() - sent < ((FLIGHT if last is None else FLIGHT // 2) * blocks).to(gl.uint32):
             pass
     Bi, Bj = word(Mail, box + line(bi, 0, BOUND), t), word(Mail, box + line(bj, 0, BOUND), t)

@@ -14,7 +14,7 @@ def reduce(schedule: Schedule, batch: Batch, occupancy: int) -> None:
     if schedule.dtype == torch.float64:
         occupancy = 1
     on_chip = min(batch.n - 1, capacity(occupancy * schedule.hardware.processors))
-    in_one_program = min(on_chip, solo_capacity(schedule, batch.size))
+    in_one_program = min(on_chip, solo_capacity(schedule, batch.whole))
     reduce_streamed(schedule, batch, on_chip)
     reduce_resident(schedule, batch, on_chip, in_one_program, occupancy)
     reduce_solo(schedule, batch, in_one_program)

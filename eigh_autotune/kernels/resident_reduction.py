@@ -20,6 +20,7 @@ from eigh_autotune.kernels.exchange import BETAS, LINES, ROW, VI, VJ, advance, m
 from eigh_autotune.kernels.mailbox import BOXES, FIRST_TURN, PATIENCE, open_box, word
 from eigh_autotune.kernels.messages import (
     BOUNDS,
+    SMALL_TEAM,
     TILE,
     Member,
     box_words,
@@ -138,15 +139,17 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
     if top <= stop:
         return
     processors, tile = schedule.hardware.processors, TILE.value
+    slots = occupancy * processors
     can_tally = schedule.dtype.itemsize == 4 and schedule.hardware.shared_memory > 128 * 1024
     launches, words = [], 0
-    for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, occupancy * processors):
+    for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, slots, SMALL_TEAM.value):
         bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)
         launches.append((rounds, bound, words))
         words += BOXES.value * (rounds.teams + rounds.ahead) * box_words(bound)
     mail = schedule.reserve(schedule.word, words)
     schedule.launch(_clear, triton.cdiv(words, 4096), mail, words, BLOCK=4096)
     for rounds, bound, offset in launches:
+        fullest = min(batch.whole, slots // tiles(rounds.blocks)) * tiles(rounds.blocks)
         schedule.launch(
             _eliminate,
             rounds.programs,
@@ -155,8 +158,8 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
             *(rounds.matrices.start, rounds.matrices.stop, rounds.teams, batch.padded),
             BOUND=bound,
             REDUCED=schedule.reduced,
-            TALLIED=can_tally and bound > 8,  # Smaller teams gain nothing.
+            TALLIED=can_tally and bound > SMALL_TEAM.value,  # Smaller teams gain nothing.
             launch_cooperative_grid=True,  # The driver refuses programs that it cannot hold all at once.
             num_warps=schedule.dtype.itemsize,
-            maxnreg=168 if rounds.programs > 2 * processors else 255,
+            maxnreg=168 if fullest > 2 * processors else 255,
         )

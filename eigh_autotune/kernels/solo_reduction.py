@@ -206,12 +206,12 @@ def _eliminate_alone(
         store(A + (STOP * N + t), row, t < STOP)
 
 
-def solo_capacity(schedule: Schedule, size: int) -> int:
+def solo_capacity(schedule: Schedule, batch: int) -> int:
     """The highest row that one program should eliminate. A strip is slower than a team, but takes one processor."""
     hardware = schedule.hardware
     if schedule.dtype == torch.float64:
         return 128
-    return 320 if 2 * size > hardware.processors and hardware.shared_memory > 150 * 1024 else 256
+    return 320 if 2 * batch > hardware.processors and hardware.shared_memory > 150 * 1024 else 256
 
 
 def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:

@@ -15,11 +15,14 @@ FAILED = tl.constexpr(int(Info.FAILED))
 
 
 class Batch:
-    """`size` matrices of order `n`. Rows and columns are `padded` to whole tiles, so that loads are aligned."""
+    """`size` matrices of order `n`. Rows and columns are `padded` to whole tiles, so that loads are aligned.
 
-    def __init__(self, schedule: Schedule, size: int, n: int, padded: int) -> None:
+    They are a slice of a batch of `whole`. Only that may choose among kernels: `size` sets grids and workspace.
+    """
+
+    def __init__(self, schedule: Schedule, size: int, whole: int, n: int, padded: int) -> None:
         real = schedule.dtype
-        self.size, self.n, self.padded = size, n, padded
+        self.size, self.whole, self.n, self.padded = size, whole, n, padded
         self.work = schedule.reserve(real, size, padded, padded)  # The scaled matrix, then reflectors, then vectors.
         self.parts = self.work.view(part_type(real))  # The same, as split vectors.
         self.vectors = replace(schedule.vectors, aligned=n % 16 == 0)

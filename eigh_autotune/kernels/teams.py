@@ -25,8 +25,11 @@ def tiles(blocks: int) -> int:
     return blocks * (blocks + 1) // 2
 
 
-def share_out(size: int, first: int, last: int, slots: int) -> Iterator[Rounds]:
-    """Takes `size` matrices through block counts `first` down to `last`, with room for `slots` tiles."""
+def share_out(size: int, first: int, last: int, slots: int, apart: int) -> Iterator[Rounds]:
+    """Takes `size` matrices through block counts `first` down to `last`, with room for `slots` tiles.
+
+    None goes ahead to block count `apart`, whose kernel rounds otherwise than the one before it.
+    """
     done = 0  # The first matrices, which went ahead.
     for blocks in range(first, last - 1, -1):
         teams = slots // tiles(blocks)
@@ -34,6 +37,6 @@ def share_out(size: int, first: int, last: int, slots: int) -> Iterator[Rounds]:
         if done < size - rest:
             yield Rounds(blocks, range(done, size - rest), teams, 0)
         room = (slots - rest * tiles(blocks)) // tiles(blocks - 1)
-        done = min(room, size - rest) if rest and blocks > last else 0
+        done = min(room, size - rest) if rest and blocks not in (last, apart + 1) else 0
         if rest:
             yield Rounds(blocks, range(size - rest, size), rest, done)

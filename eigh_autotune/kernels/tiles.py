@@ -135,7 +135,7 @@ def dots(a: gl.tensor, b: gl.tensor, AXIS: gl.constexpr, chosen: gl.tensor = Non
     From Triton 3.8 on, `gl.sum` adds in a tree, which leaves half of the products unfused and needs more registers.
     """
     x, y = _slices(a, AXIS), _slices(b, AXIS)
-    taken = None if chosen is None else _slices(chosen, AXIS)
+    taken = () if chosen is None else _slices(chosen, AXIS)
     sums = only(x[0], False)
     for k in gl.static_range(len(x)):
         more = gl.fma(x[k], y[k], sums)

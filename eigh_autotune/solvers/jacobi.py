@@ -41,11 +41,11 @@ class Jacobi(KernelSolver):
             }
         )
 
-    def schedule(self, problem: Problem, hardware: Hardware) -> Schedule:
+    def schedule(self, problem: Problem, hardware: Hardware, size: int | None = None) -> Schedule:
         from eigh_autotune.kernels.jacobi_thread import jacobi_thread
         from eigh_autotune.kernels.jacobi_tile import jacobi_tile
 
-        schedule = Schedule(problem.dtype, hardware)
+        schedule, size = Schedule(problem.dtype, hardware), size or problem.batch
         arrays = schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info
         if self.packing == "thread":
             block = WARP * self.warps
@@ -56,9 +56,9 @@ class Jacobi(KernelSolver):
             kernel, sizes, shape = jacobi_tile, [problem.n], {"WIDTH": width}
         schedule.launch(
             kernel,
-            -(-problem.batch // block),
+            -(-size // block),
             *arrays,
-            problem.batch,
+            size,
             self.sweeps,
             *sizes,
             **shape,

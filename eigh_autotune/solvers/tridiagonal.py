@@ -83,26 +83,26 @@ class Tridiagonal(KernelSolver):
             drawn["warps"] = default.warps
         return cls.model_validate(dict(default) | drawn)
 
-    def schedule(self, problem: Problem, hardware: "Hardware") -> "Schedule":
+    def schedule(self, problem: Problem, hardware: "Hardware", size: int | None = None) -> "Schedule":
         from eigh_autotune.kernels.fused import solve_fused
         from eigh_autotune.kernels.schedule import Schedule
 
         precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
         schedule = Schedule(problem.dtype, hardware, reduced=precision != "full", graded=precision == "graded")
         if self._is_one_launch(problem):
-            solve_fused(schedule, problem.batch, problem.n, problem.vectors, self.warps)
+            solve_fused(schedule, size or problem.batch, problem.n, problem.vectors, self.warps)
         else:
-            self._solve_in_stages(schedule, problem)
+            self._solve_in_stages(schedule, problem, size or problem.batch)
         return schedule
 
-    def _solve_in_stages(self, schedule: "Schedule", problem: Problem) -> None:
+    def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int) -> None:
         from eigh_autotune.kernels import conditioning, eigenvalues, eigenvectors, grading, orthogonality, reduction
         from eigh_autotune.kernels.back_transform import BackTransform
         from eigh_autotune.kernels.panels import make_panels, refine_panels
         from eigh_autotune.kernels.schedule import Lane
         from eigh_autotune.kernels.state import Batch
 
-        batch = Batch(schedule, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED)
+        batch = Batch(schedule, size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED)
         with schedule.stage("conditioning"):
             conditioning.condition(schedule, batch)
         with schedule.stage("reduction"):
@@ -119,9 +119,9 @@ class Tridiagonal(KernelSolver):
                 refine_panels(schedule, batch, panels)
         back = BackTransform(schedule, batch, panels, self.slab, self.chunk)
         with schedule.stage("eigenvectors", Lane.JOINED):
-            for vectors, size in eigenvectors.merges(schedule, batch, tables, stride):
+            for vectors, group in eigenvectors.merges(schedule, batch, tables, stride):
                 with schedule.stage("back-transformation"):
-                    back.apply(vectors, size)
+                    back.apply(vectors, group)
         if schedule.graded:
             with schedule.stage("orthogonality"):
                 orthogonality.restore_orthogonality(schedule, batch)
