@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import BlockedLayout, _semantic
 from triton.runtime.jit import JITCallable
 
 from eigh_autotune.kernels.schedule import Buffer, Launch, Parameter
@@ -19,6 +20,10 @@ TYPE_NAMES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+
+# Triton 3.9's extension holds Gluon's layout classes for ever. Through them it holds this module's names, and so its
+# own types, which nanobind lists as leaks at exit. Python clears the names of a module that is still alive by then.
+BlockedLayout._keeps_alive = _semantic
 
 
 class Variant(NamedTuple):
