@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ def interpreter():
 
 def _start():
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import _interpreter as memory
 
     from eigh_autotune.kernels import grading, numbers
@@ -46,6 +48,44 @@ def _start():
     load, store = memory.load, memory.store
     memory.load = lambda pointers, mask, *rest: load(pointers, mask.astype(bool), *rest)
     memory.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
+
+    patch_tensor, patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
+
+    def with_indices(tensor, scope):  # Triton 3.6 calls `int` on an array of one entry, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def with_checked_hints(language, scope):  # It takes hints on trust, and the compiler builds addresses on them.
+        patch_core(language, scope)
+        for name, holds in HINTS.items():
+            scope.set_attr(language, name, partial(_checked, name, holds))
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang_core = with_indices, with_checked_hints
+
+
+def _in_runs(line, run, step):
+    return line.shape[-1] % run == 0 and (np.diff(line.reshape(-1, run)) == step).all()
+
+
+def _starts_at_multiples(line, divisor):
+    longest = max(run for run in 2 ** np.arange(line.shape[-1].bit_length()) if _in_runs(line, run, 1))
+    return (line[..., ::longest] % divisor == 0).all()
+
+
+# What each hint claims of the entries along an axis.
+HINTS = {
+    "max_contiguous": partial(_in_runs, step=1),
+    "max_constancy": partial(_in_runs, step=0),
+    "multiple_of": _starts_at_multiples,
+}
+
+
+def _checked(name, holds, x, claims):
+    entries = np.atleast_1d(x.handle.data if hasattr(x, "handle") else x)
+    for axis, claim in enumerate(claims if isinstance(claims, list | tuple) else [claims]):
+        claim = getattr(claim, "value", claim)
+        assert holds(np.moveaxis(entries, axis, -1), claim), f"{name}({claim}) is untrue along axis {axis}"
+    return x
 
 
 def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
