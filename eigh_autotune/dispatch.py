@@ -1,16 +1,19 @@
 """From a problem to the executor that solves it: look a plan up, or tune or borrow one as the mode says."""
 
 import logging
+from functools import partial
+from itertools import chain
 
 import torch
 
-from eigh_autotune import log, process, searching, settings, store
+from eigh_autotune import fallback, log, process, proof, searching, settings, store
 from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.explanation import Explanation
+from eigh_autotune.failures import KernelError
 from eigh_autotune.lookup import FIXED_RULE, SPENT, look_up, own_plan
 from eigh_autotune.plan import Choice, Key, Plan, describe
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import BY_NAME, Solver
+from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.store import Stored
 
@@ -24,9 +27,16 @@ class MissingPlanError(RuntimeError):
     """Mode `strict` met a problem that has no plan."""
 
 
-def executor(problem: Problem, solver: str | Solver | None = None, capturing: bool = False) -> Executor:
-    """The executor for a problem. Under `capturing` it can be captured in a CUDA graph, and nothing is tuned."""
-    call = (problem, solver, capturing, settings.current(), _in_group() or _deterministic())
+def executor(
+    problem: Problem, solver: str | Solver | None = None, capturing: bool = False, queued: bool = False
+) -> Executor:
+    """The executor for a problem, proven on this machine.
+
+    A search and a library both wait for the device. So with `capturing` nothing is tuned and the solver is one that a
+    CUDA graph can capture; with `queued` the same holds for as long as there is such a solver to be had.
+    """
+    repeatable = _in_group() or _deterministic()
+    call = (problem, solver, capturing, queued, settings.current(), repeatable)
     try:
         return process.state.executors[call]
     except (KeyError, TypeError):  # A `solver` that cannot be hashed gets its explanation below.
@@ -35,10 +45,12 @@ def executor(problem: Problem, solver: str | Solver | None = None, capturing: bo
     if solver is None and settings.current().mode == "off" and not capturing:
         made = Executor(explain(problem).solver, problem)
     elif solver is None:
-        choice = _choose(problem, capturing, measure=not (capturing or tracing))
-        made = Executor(choice.solver, problem, choice.diagonal_shortcut)
+        choice = _choose(problem, measure=not (capturing or queued or tracing))
+        made = _for_capture(choice) if capturing else _first_usable(choice, queued)
     else:
-        made = Executor(_forced(problem, solver, capturing), problem)
+        made = proof.proven(_forced(problem, solver, capturing), problem)
+    # A library's bits follow the size of its batch, and a rank that is short of memory must not drift from the others.
+    made.may_halve = isinstance(made.solver, KernelSolver) or not repeatable
     if tracing:
         return made
     with process.state.changing:
@@ -56,7 +68,7 @@ def explain(problem: Problem, solver: str | Solver | None = None, *, fixed: bool
         return Explanation(problem, BY_NAME["torch"].default(problem), "off", note="mode is off: torch is called")
     if solver is not None:
         return Explanation(problem, _forced(problem, solver, False), "forced")
-    return look_up(problem, fixed or _is_replica())
+    return next(fallback.succession(look_up(problem, fixed or _is_replica())))
 
 
 def tune(problem: Problem, budget: float | None = None, *, force: bool = False) -> Plan:
@@ -111,7 +123,7 @@ def _forced(problem: Problem, solver: object, capturing: bool) -> Solver:
     return solver
 
 
-def _choose(problem: Problem, capturing: bool, measure: bool) -> Explanation:
+def _choose(problem: Problem, measure: bool) -> Explanation:
     """Looks a plan up and acts on a miss. Without `measure`, nothing is run on the device."""
     measure = measure and not is_capturing(problem.device)
     fixed = _is_replica()
@@ -130,9 +142,30 @@ def _choose(problem: Problem, capturing: bool, measure: bool) -> Explanation:
             log.once(logging.INFO, choice.note)
     elif not fixed and choice.source in store.ON_DISK:
         process.state.plans.setdefault(process.slot(choice.plan.key), Stored(choice.plan, choice.source, choice.path))
-    if capturing and not choice.solver.capturable:
-        for solver in defaults(problem):
-            if solver.capturable:
-                return Explanation(problem, solver, "default")
-        raise RuntimeError(f"no solver for {describe(problem)} can be captured in a CUDA graph: solve it outside")
     return choice
+
+
+def _for_capture(choice: Explanation) -> Executor:
+    problem = choice.problem
+    for each in fallback.succession(choice):
+        if each.solver.capturable:
+            return proof.proven(each.solver, problem)
+    message = f"no solver for {describe(problem)} can be captured in a CUDA graph: solve it outside."
+    raise RuntimeError(f"{message} {fallback.reasons(problem)}".strip())
+
+
+def _first_usable(choice: Explanation, queued: bool) -> Executor:
+    """`torch` runs no kernel of ours, so there always is one."""
+    capturable = (each for each in fallback.succession(choice) if each.solver.capturable) if queued else ()
+    candidates = chain(capturable, fallback.succession(choice))
+    made = next(filter(None, (fallback.attempt(c.solver, c.problem, c.diagonal_shortcut) for c in candidates)))
+    made.successor = partial(_succeed, made.solver, choice.problem, queued)
+    return made
+
+
+def _succeed(solver: Solver, problem: Problem, queued: bool, error: KernelError) -> Executor:
+    """Kernels that were proven can still be refused, as by a later process that has only a share of the card."""
+    proof.wait(problem.device)  # A spoiled context refuses every launch, and is the caller's to hear of.
+    fallback.set_aside(solver, problem, error)
+    process.forget_executors(Key.of(problem))
+    return executor(problem, queued=queued)

@@ -4,11 +4,14 @@ The executor cuts the batch into slices that fit in memory, hands each to a runn
 whatever failed.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from eigh_autotune import diagonal
 from eigh_autotune.accuracy import HOST_SIZE, parts, widen
+from eigh_autotune.failures import KernelError
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.runners import HOST_INFO_BATCH, KernelRunner, TensorRunner, outputs
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
@@ -25,6 +28,8 @@ class Executor:
         self.problem = problem
         self.diagonal_shortcut = diagonal_shortcut
         self.fallbacks = 0  # Matrices solved again so far.
+        self.successor: Callable[[KernelError], Executor] = _reraise  # Takes over a call if a launch is refused.
+        self.may_halve = True  # Whether a lack of memory may lead to smaller slices.
         self._runner: KernelRunner | TensorRunner
         if isinstance(solver, KernelSolver):
             self._runner = KernelRunner(solver, problem)
@@ -40,30 +45,46 @@ class Executor:
 
     def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:
         """Ascending values and column-major vectors of `a`, (batch, n, n) with any strides. Waits for the device."""
-        if self.diagonal_shortcut and (found := diagonal.find(a, upper)):
-            return self._around_diagonals(a.detach(), upper, *found)
-        if self._short_path is not None:
-            try:
-                values, vectors, info = self._short_path(a, upper)
-            except torch.OutOfMemoryError:
-                pass  # Slices may still fit.
-            else:
-                return (values, vectors) if info is None else self.finish(a, upper, Solution(values, vectors, info))
-        return self.finish(a, upper, self._run(a, upper, wait=True))
+        try:
+            if self.diagonal_shortcut and (found := diagonal.find(a, upper)):
+                return self._around_diagonals(a.detach(), upper, *found)
+            if self._short_path is not None:
+                try:
+                    values, vectors, info = self._short_path(a, upper)
+                except torch.OutOfMemoryError:
+                    pass  # Slices may still fit.
+                else:
+                    return (values, vectors) if info is None else self.finish(a, upper, Solution(values, vectors, info))
+            return self.finish(a, upper, self._run(a, upper, wait=True))
+        except KernelError as error:
+            successor = self.successor(error)
+        return successor(a, upper)
 
     def one(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None]:
         """A call for one matrix, (n, n). Optimizers make one per layer, so the short path spares them three views."""
         if self._short_path is None or self.diagonal_shortcut:
             values, vectors = self(a.unsqueeze(0), upper)
             return values.squeeze(0), vectors if vectors is None else vectors.squeeze(0)
-        values, vectors, info = self._short_path(a, upper)
+        try:
+            values, vectors, info = self._short_path(a, upper)
+        except KernelError as error:
+            return self.successor(error).one(a, upper)
         if info is not None:
             self.finish(a[None], upper, Solution(values[None], vectors if vectors is None else vectors[None], info))
         return values, vectors
 
-    def launch(self, a: Tensor, upper: bool = False) -> Solution:
+    def launch(self, a: Tensor, upper: bool = False, out: Solution | None = None) -> Solution:
         """Queues the work and adds no wait to the solver's own. Where `info` is 0 the result is final."""
-        return self._run(a, upper, wait=False)
+        try:
+            return self._run(a, upper, wait=False, out=out)
+        except KernelError as error:
+            successor = self.successor(error)
+        return successor.launch(a, upper, out)
+
+    def machine_code(self) -> str:
+        """Compiles and loads a `KernelSolver`'s kernels, which are the same for every slice, and gives their digest."""
+        assert isinstance(self._runner, KernelRunner)
+        return self._runner.program(_even_slice(self.problem.batch, self._slice)).digest()
 
     def finish(self, a: Tensor, upper: bool, solution: Solution) -> tuple[Tensor, Tensor | None]:
         """Waits for `launch`, raises for input that is not finite, and solves the failures again, in place."""
@@ -84,13 +105,11 @@ class Executor:
                 _put(solution, indices, again)
         return values, vectors
 
-    def _run(self, a: Tensor, upper: bool, wait: bool) -> Solution:
+    def _run(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         """Solves in equal slices, and in smaller ones each time that memory runs out."""
         batch, limit, done = len(a), self._slice, 0
-        out = None
         while done < batch:
-            slices = -(-(batch - done) // limit)
-            size = -(-(batch - done) // slices)
+            size = _even_slice(batch - done, limit)
             if size < batch and out is None:
                 out = outputs(a, self.problem.vectors)
             try:
@@ -101,7 +120,7 @@ class Executor:
                 self._runner(a[part], upper, wait, room)
                 done += size
             except torch.OutOfMemoryError:
-                if size == 1:
+                if size == 1 or not self.may_halve:
                     raise
                 limit = -(-size // 2)
         assert out is not None
@@ -121,6 +140,14 @@ class Executor:
 def is_capturing(device: torch.device) -> bool:
     """Whether work on this device would be recorded into a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _even_slice(batch: int, limit: int) -> int:
+    return -(-batch // -(-batch // limit))
+
+
+def _reraise(error: KernelError) -> Executor:
+    raise error
 
 
 def _solve_safely(a: Tensor, upper: bool, vectors: bool) -> Solution:

@@ -235,6 +235,48 @@ def _scattered(draw: _Draw) -> Tensor:
     return (draw.symmetric() * (coupled[:, :, None] & coupled[:, None, :])) + draw.diagonal(entries * ~coupled)
 
 
+def _constant_blocks(draw: _Draw) -> Tensor:
+    """Rank four: blocks of very unequal sizes, each filled with one number."""
+    block = (4 * (draw.index / draw.n) ** 0.25).long()
+    return replace(draw, n=4).symmetric()[:, block[:, None], block]
+
+
+def _spiked_ones(draw: _Draw) -> Tensor:
+    return _ones(draw) + draw.diagonal(draw.n * (draw.index < 2))
+
+
+def _householder_projector(draw: _Draw, rank: int) -> Tensor:
+    """H diag(w) H with H = I - 2/n, written out so that its blocks are exactly constant."""
+    w = (draw.index < rank).double()
+    return draw.diagonal(w) + (4 * w.sum() / draw.n**2 - 2 / draw.n * (w[:, None] + w))
+
+
+def _helmert_projector(draw: _Draw, by_rows: bool) -> Tensor:
+    """Onto ten of the rows, or of the columns, of Helmert's matrix: a mean, then each entry against those before it."""
+    i = draw.index[:, None]
+    basis = (draw.index < i).double() - i * (draw.index == i) + (i == 0)
+    basis /= torch.linalg.vector_norm(basis, dim=1, keepdim=True)
+    chosen = (basis if by_rows else basis.T)[:: max(draw.n // 10, 1)][:10]
+    return draw.diagonal(draw.even(0, 0)) + chosen.T @ chosen
+
+
+def _tree(draw: _Draw, parents: Tensor) -> Tensor:
+    """The adjacency matrix, from the parent of each node but the first."""
+    edges = (parents.floor()[..., None] == draw.index) & (draw.index[:, None] > 0)
+    return draw.diagonal(draw.even(0, 0)) + edges + edges.mT
+
+
+def _tree_laplacian(draw: _Draw) -> Tensor:
+    adjacency = _tree(draw, draw.uniform(draw.n) * draw.index)
+    return draw.diagonal(adjacency.sum(2)) - adjacency
+
+
+def _arrow(draw: _Draw, diagonal: Tensor, tip: int) -> Tensor:
+    matrices = draw.diagonal(diagonal)
+    matrices[:, tip] = matrices[:, :, tip] = 1
+    return matrices
+
+
 def _near_limit(family: str, overflow: bool) -> Callable[[_Draw], Tensor]:
     """Scaled as in LAPACK's tests, by the square root of the overflow or underflow threshold."""
     return lambda draw: _parse(family)(draw) * math.sqrt(draw.limits.max if overflow else draw.limits.tiny)
@@ -302,7 +344,22 @@ _HARD: dict[str, Callable[[_Draw], Tensor]] = {
     "single_value": lambda draw: draw.planted(draw.even(1, 1)),
 }
 
-_BUILDERS = _GRADED | _PLAIN | _LAPACK | _HARD
+# Many equal entries, whose rounding errors are equal too, and so add up where those of random matrices cancel.
+_STRUCTURED: dict[str, Callable[[_Draw], Tensor]] = {
+    "constant_blocks": _constant_blocks,
+    "constant_blocks_mirrored": lambda draw: _constant_blocks(draw).flip(1, 2),
+    "ones_two_spikes": _spiked_ones,
+    "householder_rank_two": partial(_householder_projector, rank=2),
+    "householder_rank_ten": partial(_householder_projector, rank=10),
+    "helmert_rows": partial(_helmert_projector, by_rows=True),
+    "helmert_columns": partial(_helmert_projector, by_rows=False),
+    "tree_binary": lambda draw: _tree(draw, (draw.index - 1) / 2),
+    "tree_laplacian": _tree_laplacian,
+    "arrow_first": lambda draw: _arrow(draw, draw.even(2, 2), 0),
+    "arrow_last": lambda draw: _arrow(draw, (3 * draw.index / draw.n).floor(), -1),
+}
+
+_BUILDERS = _GRADED | _PLAIN | _LAPACK | _HARD | _STRUCTURED
 
 LAPACK: tuple[str, ...] = tuple(_LAPACK)
 FAMILIES: tuple[str, ...] = (
@@ -311,6 +368,7 @@ FAMILIES: tuple[str, ...] = (
     *LAPACK,
 )
 HARD: tuple[str, ...] = ("dense(12)", "mirrored(12)", "zero", *_HARD)
+STRUCTURED: tuple[str, ...] = tuple(_STRUCTURED)
 
 _NUMBER = r"\d+(?:\.\d*)?(?:e[+-]?\d+)?"
 

@@ -7,9 +7,11 @@ import torch
 
 from eigh_autotune import log, process, settings, store
 from eigh_autotune.explanation import Explanation
+from eigh_autotune.failures import KernelError
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Key, Plan, describe
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import Solver
+from eigh_autotune.solvers import KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.store import Stored
 
@@ -82,21 +84,27 @@ def own_plan(problem: Problem, fixed: bool = False, check: bool = True) -> Store
 
 
 def _is_sound(plan: Plan, solver: Solver, problem: Problem, check: bool) -> bool:
-    """A plan that was measured with other libraries, or edited, earns one accuracy check if `check` allows it now."""
-    subject = plan.key, plan.label
-    is_unproven = plan.is_stale or plan.is_edited
-    if check and is_unproven and subject not in process.state.sound and not store.was_checked(plan):
-        from eigh_autotune.tuning.bench import Bench, gate_fault
+    """A plan that was measured with other libraries, or edited, earns one accuracy check if `check` allows it now.
+
+    Our kernels are left to `proof.py`, which takes no plan's word for them.
+    """
+    if isinstance(solver, KernelSolver) or not (plan.is_stale or plan.is_edited):
+        return True
+    subject, verdicts = (plan.key, plan.label), process.state.verdicts
+    if check and subject not in verdicts and store.verdict(*subject) != "":
+        from eigh_autotune.tuning import gate
+        from eigh_autotune.tuning.bench import Bench
 
         try:
-            fault = gate_fault(problem, Bench().errors(problem, solver))
-        except torch.OutOfMemoryError:
+            fault = gate.fault(problem, Bench().errors(problem, solver)) or ""
+        except (torch.OutOfMemoryError, KernelError):  # The call will meet these itself, and knows what to do.
             return True
         except Exception as error:
+            pass_on(error)
             fault = f"{type(error).__name__}: {error}"
-        process.state.sound[subject] = fault is None
-        if fault is None:
-            store.record_check(plan)
-        else:
+        verdicts[subject] = fault
+        if fault:
             log.logger.warning("ignoring the plan for %s, which fails its accuracy check: %s", describe(problem), fault)
-    return process.state.sound.get(subject, True)
+        else:
+            store.record_verdict(*subject, fault)
+    return not verdicts.get(subject)

@@ -95,9 +95,8 @@ def _solve(
     flat = a if len(shape) == 3 or (wait and len(shape) == 2) else a.reshape(-1, n, n)
     batch = 1 if len(shape) == 2 else shape[0] if flat is a else flat.shape[0]
     problem = tuple.__new__(Problem, (a.device, a.dtype, batch, n, vectors, accuracy))  # Skips a Python frame.
-    # A search and a library both wait for the device, so a call that must not is dispatched as under capture.
-    queue_only = capturing or (not wait and solver is None and _can_be_queued(problem) and not is_off())
-    executor = dispatch.executor(problem, solver, queue_only)
+    queued = not wait and solver is None and _can_be_queued(problem) and not is_off()
+    executor = dispatch.executor(problem, solver, capturing, queued)
     if wait:
         values, q = executor.one(a, upper) if len(shape) == 2 else executor(flat, upper)
         info = None

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from eigh_autotune import settings
 from eigh_autotune.execution import Executor
+from eigh_autotune.failures import Failure
 from eigh_autotune.plan import Key
+from eigh_autotune.problem import Problem
 from eigh_autotune.store import Stored
 
 
@@ -17,11 +19,13 @@ class State:
     executors: dict[tuple, Executor] = field(default_factory=dict)
     plans: dict[tuple[Key, Path, tuple[Path, ...]], Stored] = field(default_factory=dict)  # By `slot`.
     agreed: dict[Key, Stored] = field(default_factory=dict)  # The same on every rank, so replicas may use them.
-    sound: dict[tuple[Key, str], bool] = field(default_factory=dict)  # Verdicts on stale and edited plans.
+    verdicts: dict[tuple[Key, str], str] = field(default_factory=dict)  # As `store.verdict` gives them.
+    set_aside: dict[Problem, dict[str, str]] = field(default_factory=dict)  # Why solvers, by name, cannot be used.
+    warned: set[Failure] = field(default_factory=set)
     given_up: dict[Key, str] = field(default_factory=dict)  # Why a first-use search gave no plan.
     spent: float = 0.0  # Seconds of first-use searching, and of waiting for other processes' searches.
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
-    changing: threading.Lock = field(default_factory=threading.Lock)  # Guards changes to `executors`.
+    changing: threading.Lock = field(default_factory=threading.Lock)  # Guards changes to `executors` and `set_aside`.
     searching: threading.Lock = field(default_factory=threading.Lock)  # Two searches would spoil each other's times.
 
 
@@ -35,8 +39,12 @@ def slot(key: Key) -> tuple[Key, Path, tuple[Path, ...]]:
 
 def remember(stored: Stored) -> None:
     """Puts a plan first in the look-up, and drops the executors that were made without it."""
-    key = stored.plan.key
-    state.plans[slot(key)] = stored
+    state.plans[slot(stored.plan.key)] = stored
+    forget_executors(stored.plan.key)
+
+
+def forget_executors(key: Key) -> None:
+    """Those of forced solvers stay."""
     with state.changing:
         for call in list(state.executors):
             if call[0].n == key.n and call[1] is None and Key.of(call[0]) == key:

@@ -1,9 +1,8 @@
 """Runs a solver on one slice of a batch. There is one runner for each kind of solver."""
 
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +12,6 @@ from eigh_autotune.accuracy import gate
 from eigh_autotune.conditioning import Conditioned
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import KernelSolver, TensorSolver
-
-if TYPE_CHECKING:
-    from eigh_autotune.kernels.program import Program
 
 HOST_INFO_BATCH = 32768  # Up to this batch, kernels write `info` straight to the host.
 WATCH_SECONDS = 1e-3  # Watching holds the GIL, so a longer wait is left to the stream.
@@ -84,17 +80,17 @@ class KernelRunner:
         self._solver = solver
         self._problem = problem
         self.largest = min(problem.batch, solver.largest_batch(problem))
-        self._program = lru_cache(maxsize=8)(lambda batch: _program(solver, problem._replace(batch=batch)))
+        self.program = lru_cache(maxsize=8)(partial(solver.program, problem))  # For a slice of some size.
         self._all_solved = bytes(4 * min(problem.batch, HOST_INFO_BATCH))
         self._all_pending = b"\xff" * len(self._all_solved)
 
     def memory(self, batch: int) -> int:
-        return self._solver.memory(self._problem._replace(batch=batch))
+        return self._solver.memory(self._problem, batch)
 
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         if out is None:
             out = outputs(a, self._problem.vectors)
-        self._program(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
+        self.program(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
         return out
 
     def solve_and_wait(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -109,7 +105,7 @@ class KernelRunner:
             info = _host_info.allocate()
         watched = _host_info.bytes[: 4 * batch]
         watched[:] = self._all_pending
-        program = self._program(batch)
+        program = self.program(batch)
         skip = 3 - a.dim()
         values = program.empty((batch, n)[skip:], (n, 1)[skip:])
         vectors = program.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:]) if wants_vectors else None
@@ -125,13 +121,6 @@ class KernelRunner:
         if solved or watched.tobytes() == self._all_solved:
             return values, vectors, None
         return values, vectors, info[:batch].to(device)
-
-
-def _program(solver: KernelSolver, problem: Problem) -> "Program":
-    from eigh_autotune.kernels.program import Program
-    from eigh_autotune.kernels.schedule import Hardware
-
-    return Program(solver.schedule(problem, Hardware.of(problem.device)), problem.device)
 
 
 def _row_major(a: Tensor, upper: bool) -> tuple[Tensor, bool]:

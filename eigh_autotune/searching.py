@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from eigh_autotune import log, process, settings, store
+from eigh_autotune import fallback, log, process, settings, store
 from eigh_autotune.explanation import timing
 from eigh_autotune.lookup import look_up
 from eigh_autotune.plan import Key, Plan, describe
 from eigh_autotune.problem import Problem
+from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.store import Stored
 from eigh_autotune.tuning import SearchError, TooSlowError
 
@@ -49,8 +50,11 @@ def first_use(problem: Problem) -> None:
             choice = look_up(problem, fixed=False, check=True)
             allowed = min(budget, config.process_limit - process.state.spent)
             try:
-                if choice.would_tune:
-                    run(problem, allowed, None if choice.borrowed else choice.plan, insist=False)
+                # A search without its favourite would be repeated by every process, or hide the favourite for good.
+                proving = time.monotonic()
+                if choice.would_tune and fallback.attempt(next(defaults(problem)), problem):
+                    left = max(allowed - (time.monotonic() - proving), allowed / 2)
+                    run(problem, left, None if choice.borrowed else choice.plan, insist=False)
             except TooSlowError as error:
                 store.record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.
                 give_up(error)

@@ -204,19 +204,21 @@ def missed(device: torch.device) -> list[Problem]:
     return list(dict.fromkeys(problems))
 
 
-def _check_mark(plan: Plan) -> Path:
-    digest = hashlib.sha256(f"{plan.label} {versions(plan.key.device.type)}".encode()).hexdigest()
-    return beside(plan.key, f".{digest[:16]}.checked")
+def _verdict_file(key: Key, subject: str) -> Path:
+    digest = hashlib.sha256(f"{subject} {versions(key.device.type)}".encode()).hexdigest()
+    return beside(key, f".{digest[:16]}.checked")
 
 
-def was_checked(plan: Plan) -> bool:
-    """Whether a stale or edited plan has passed its accuracy check with the installed libraries."""
-    return os.path.exists(_check_mark(plan))
-
-
-def record_check(plan: Plan) -> None:
+def verdict(key: Key, subject: str) -> str | None:
+    """Why something missed the gate with the installed libraries: nothing if it passed, and None if it is not known."""
     with suppress(OSError):
-        _write_atomically(_check_mark(plan), "")
+        return _verdict_file(key, subject).read_text(encoding="utf-8", errors="replace")
+    return None
+
+
+def record_verdict(key: Key, subject: str, fault: str) -> None:
+    with suppress(OSError):
+        _write_atomically(_verdict_file(key, subject), fault)
 
 
 def clear() -> int:

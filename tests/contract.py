@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from eigh_autotune.accuracy import Errors, exact_values, measure_each, promise
-from eigh_autotune.families import FAMILIES, HARD, generate
+from eigh_autotune.families import FAMILIES, HARD, STRUCTURED, generate
 from eigh_autotune.problem import Info, Problem
 from eigh_autotune.runners import outputs
 
-EVERY_FAMILY = tuple(dict.fromkeys(FAMILIES + HARD))
+EVERY_FAMILY = tuple(dict.fromkeys(FAMILIES + HARD + STRUCTURED))
 
 
 class Case(NamedTuple):

@@ -1,16 +1,20 @@
 """Solvers whose speed and accuracy a test dictates, and plans made without a search."""
 
 from datetime import UTC, datetime
+from functools import partial
+from types import SimpleNamespace
 from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
 
+from eigh_autotune import runners
 from eigh_autotune.accuracy import Errors, measure, promise
+from eigh_autotune.execution import Executor
 from eigh_autotune.families import generate
 from eigh_autotune.plan import Choice, Key, Plan, versions
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import BY_NAME, TensorSolver
+from eigh_autotune.solvers import BY_NAME, KernelSolver, TensorSolver
 from eigh_autotune.solvers.torch_eigh import Torch
 from eigh_autotune.tuning.bench import Timing
 
@@ -107,6 +111,46 @@ class Iterative(StandIn):
             tolerance=trial.suggest_float("tolerance", 1e-8, 1e-2, log=True),
             polish=trial.suggest_int("polish", 0, 2) if steps < 10 else 0,
         )
+
+
+class Emulated(KernelSolver):
+    """LAPACK behind the interface of a kernel program, on the CPU. It needs `emulate_kernels`."""
+
+    name: Literal["emulated"] = "emulated"
+    after: ClassVar = None
+    code: ClassVar[str] = "first"
+
+    def supports(self, problem):
+        return True
+
+    def memory(self, problem, size=None):
+        return 3 * problem._replace(batch=size or problem.batch).input_bytes
+
+    def schedule(self, problem, hardware, size=None):
+        raise AssertionError("the program is replaced")
+
+    def program(self, problem, size=None):
+        def run(a, upper, values, vectors, info):
+            if a.dim() == 2:
+                a, values, vectors = a[None], values[None], None if vectors is None else vectors[None]
+            assert a.is_contiguous() and len(a) == size and (vectors is None or vectors.mT.is_contiguous())
+            solution = Executor(Torch(), problem._replace(batch=size)).launch(a, upper)
+            for target, source in zip((values, vectors, info[:size]), solution, strict=True):
+                if target is not None:
+                    target.copy_(source)
+            Emulated.after(a, values, vectors, info[:size])
+
+        run.empty, run.digest = partial(torch.empty_strided, dtype=problem.dtype), lambda: Emulated.code
+        return run
+
+
+def emulate_kernels(monkeypatch, after):
+    """`after(a, values, vectors, info)` ends each launch, and may spoil it."""
+    zeros = torch.zeros
+    monkeypatch.setattr(Emulated, "after", after)
+    monkeypatch.setattr(runners, "_host_info", runners._HostInfo())
+    monkeypatch.setattr(torch, "zeros", lambda *shape, pin_memory=False, **options: zeros(*shape, **options))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None))
 
 
 class ModelBench:

@@ -228,16 +228,17 @@ def only_free(size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "batch", "n"), on_gpu(product([*KERNELS, "cusolver_syev"], [1024], [176])))
+@pytest.mark.parametrize(("name", "batch", "n"), on_gpu(product([*KERNELS, "cusolver_syev"], [1024], [176, 300])))
 def test_little_memory_means_slices_and_none_means_torchs_error(name, batch, n):
     run = executor(name, Problem(GPU, torch.float32, batch, n))
     a = generate("dense(1)", batch, n, device=GPU)
-    _, needed = peak_memory(run, a)
+    expected, needed = peak_memory(run, a)
     with only_free(0), pytest.raises(torch.OutOfMemoryError):
         run(a)
     with only_free((a.nbytes + needed) // 2):
         values, vectors = run(a)
     assert measure(a, values, vectors).excess(promise(n, "full")) is None
+    assert name not in KERNELS or same_bits((values, vectors), expected)
 
 
 @pytest.mark.gpu

@@ -245,6 +245,19 @@ def test_replicas_use_only_pinned_shipped_and_adopted_plans(searches, shipped, b
     assert dispatch.explain(shape(n=3), fixed=True).solver == Torch()
 
 
+def test_a_replica_short_of_memory_raises_where_a_library_would_give_other_bits(searches, become_replica, monkeypatch):
+    def solve(self, a, problem):
+        if len(a) > 2:
+            raise torch.OutOfMemoryError("no room")
+        return Torch().solve(a, problem)
+
+    monkeypatch.setattr(Tiled, "solve", solve)
+    assert_solves(dispatch.executor(shape(), "tiled"), shape())
+    become_replica()
+    with pytest.raises(torch.OutOfMemoryError):
+        assert_solves(dispatch.executor(shape(), "tiled"), shape())
+
+
 def test_capture_never_tunes_and_needs_a_capturable_solver(searches):
     store.write(make_plan(shape(n=7)))
     assert dispatch.executor(shape(), capturing=True).solver == Tiled()

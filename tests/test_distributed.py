@@ -3,7 +3,7 @@
 import pytest
 import ranks
 import torch
-from interface import assert_decomposes, assert_same_bits, outputs, start_python
+from interface import ROOT, assert_decomposes, assert_same_bits, outputs, start_python
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +79,35 @@ def test_one_rank_tunes_for_all(outcomes):
     assert searched == ([20, 3], [], [])
     assert plans[0] == plans[1] == plans[2] and all(in_use)
     assert_same_bits(results[1:], results[:-1])
+
+
+NCCL = """
+import sys, torch, torch.distributed as dist
+sys.path.insert(0, sys.argv[1])
+from interface import ROOT, assert_decomposes, assert_same_bits, hermitian
+from eigh_autotune import eigh, eigh_many, explain, tune
+
+torch.cuda.set_device(0)
+dist.init_process_group("nccl", store=dist.FileStore(sys.argv[2], 1), rank=0, world_size=1)
+tensors = [hermitian(3, 5, device="cuda"), hermitian(24, device="cuda"), hermitian(6, dtype=torch.complex64).cuda()]
+assert not explain(tensors[0]).would_tune
+plan = tune(tensors[0], budget=0.3, group=dist.group.WORLD)
+assert explain(tensors[0]).plan == plan
+shared = eigh_many(tensors, group=dist.group.WORLD)
+for a, result in zip(tensors, shared):
+    assert_decomposes(a, *result)
+assert_same_bits(tuple(shared[0]), tuple(eigh(tensors[0])))
+tensors[1][2, 1] = torch.nan
+try:
+    eigh_many(tensors, group=dist.group.WORLD)
+except torch.linalg.LinAlgError as error:
+    print(error)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.gpu
+def test_one_rank_tunes_solves_and_reports_through_nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    (printed,) = outputs(start_python("-c", NCCL, ROOT / "tests", tmp_path / "store"))
+    assert "tensors[1]" in printed and "rank 0" in printed

@@ -2,18 +2,18 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 from contract import Case, assert_solves, bits, case, one_triangle
+from stand_ins import Emulated, emulate_kernels
 
 from eigh_autotune import accuracy, checking, execution, runners
 from eigh_autotune.accuracy import gate, measure_each
 from eigh_autotune.execution import Executor
 from eigh_autotune.families import generate
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.solvers import KernelSolver, TensorSolver, Tridiagonal
+from eigh_autotune.solvers import TensorSolver, Tridiagonal
 from eigh_autotune.solvers.torch_eigh import Torch
 
 CPU = torch.device("cpu")
@@ -237,38 +237,17 @@ def test_nearly_a_multiple_of_the_identity_keeps_every_digit(device):
     assert_solves(inputs, values, vectors, gate(128, "full")._replace(value=1))
 
 
-class Emulated(KernelSolver):
-    def memory(self, problem):
-        return 3 * problem.input_bytes
-
-    def schedule(self, problem, hardware):
-        raise AssertionError("the tests replace the program")
-
-
 @pytest.fixture
 def launches(monkeypatch):
-    """Puts LAPACK behind the interface of a kernel program, and lists the input of each launch."""
-    seen, zeros = [], torch.zeros
+    """The input of each launch of the `Emulated` solver, which gives up on a matrix whose first entry is 7."""
+    seen = []
 
-    def program(solver, problem):
-        def run(a, upper, values, vectors, info):
-            if a.dim() == 2:
-                a, values, vectors = a[None], values[None], vectors[None]
-            assert a.is_contiguous() and len(a) == problem.batch and vectors.mT.is_contiguous()
-            seen.append(a)
-            solution = Executor(Torch(), problem).launch(a, upper)
-            solution.info[a[:, 0, 0] == 7] = Info.FAILED
-            for target, source in zip((values, vectors, info[: len(a)]), solution, strict=True):
-                target.copy_(source)
-            values[solution.info != 0] = torch.nan
+    def after(a, values, vectors, info):
+        seen.append(a)
+        info[a[:, 0, 0] == 7] = Info.FAILED
+        values[info != 0] = torch.nan
 
-        run.empty = torch.empty_strided
-        return run
-
-    monkeypatch.setattr(runners, "_program", program)
-    monkeypatch.setattr(runners, "_host_info", runners._HostInfo())
-    monkeypatch.setattr(torch, "zeros", lambda *shape, pin_memory=False, **options: zeros(*shape, **options))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None))
+    emulate_kernels(monkeypatch, after)
     return seen
 
 
@@ -276,7 +255,7 @@ def launches(monkeypatch):
 def test_a_kernels_info_leads_to_errors_and_second_solves(launches, monkeypatch, slices):
     a = generate("dense(0)", 6, 5)
     monkeypatch.setattr(execution, "SLICE_BYTES", 3 * a.nbytes // slices)
-    run = Executor(Emulated(name="emulated"), Problem(CPU, a.dtype, 6, 5))
+    run = Executor(Emulated(), Problem(CPU, a.dtype, 6, 5))
     a[5, 0, 0] = 7
     assert_solves(Case.of(a), *run(a))
     assert (run.fallbacks, len(launches)) == (1, slices)
@@ -289,7 +268,7 @@ def test_a_kernels_info_leads_to_errors_and_second_solves(launches, monkeypatch,
 
 def test_one_matrix_needs_no_batch_dimension(launches):
     a = generate("dense(0)", 1, 5)
-    run = Executor(Emulated(name="emulated"), Problem(CPU, a.dtype, 1, 5))
+    run = Executor(Emulated(), Problem(CPU, a.dtype, 1, 5))
     for corner in (1, 7):  # The second is solved again.
         a[0, 0, 0] = corner
         values, vectors = run.one(a[0], False)
@@ -305,7 +284,7 @@ def test_one_matrix_needs_no_batch_dimension(launches):
 def test_a_kernel_reads_column_major_input_in_place(launches):
     inputs = dense(3, 5)
     a = one_triangle(inputs.a, upper=False).mT.contiguous().mT
-    assert_solves(inputs, *Executor(Emulated(name="emulated"), inputs.problem())(a))
+    assert_solves(inputs, *Executor(Emulated(), inputs.problem())(a))
     assert launches[0].data_ptr() == a.data_ptr()
 
 
@@ -322,7 +301,7 @@ def test_threads_share_an_executor_without_sharing_outcomes(launches):
     good = dense(4, 5)
     bad = good.a.clone()
     bad[1, 0, 0] = torch.nan
-    run = Executor(Emulated(name="emulated"), good.problem())
+    run = Executor(Emulated(), good.problem())
     expected = run(good.a)[0]
     with ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(run, bad if index % 2 else good.a) for index in range(40)]

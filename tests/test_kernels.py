@@ -1,6 +1,6 @@
 """Our own kernels: their results in Triton's interpreter, their schedules, and what only a card can show."""
 
-from itertools import product
+from itertools import groupby, product
 
 import pytest
 import torch
@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from interpreter import interpreter, new_process
 
 from eigh_autotune.accuracy import gate
-from eigh_autotune.families import HARD, generate
+from eigh_autotune.families import HARD, STRUCTURED, generate
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.solvers import BY_NAME, KernelSolver, Tridiagonal
+from eigh_autotune.solvers import BY_NAME, Jacobi, KernelSolver, Tridiagonal
 from eigh_autotune.solvers.tridiagonal import FUSED, LARGEST
 from eigh_autotune.tuning.space import Space
 
@@ -191,6 +191,21 @@ def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem,
     assert applied == list(range(-(-(problem.n - 1) // 128) if problem.vectors and problem.n > FUSED else 0))
 
 
+@over_schedules
+def test_every_slice_takes_the_kernels_of_the_whole_batch(problem, hardware):
+    from eigh_autotune.kernels.compiler import Variant
+
+    def kernels(solver, size):
+        launches = solver.schedule(problem, hardware, size).launches
+        # How many launches the teams take depends on the slice, and what each computes does not.
+        return [variant for variant, _ in groupby(Variant.of(launch, 90) for launch in launches)]
+
+    for solver in [Tridiagonal.default(problem), *[Jacobi.default(problem)] * (problem.n <= 32)]:
+        whole = kernels(solver, None)
+        for size in {1, -(-problem.batch // 2), -(-problem.batch // 7)}:
+            assert kernels(solver, size) == whole
+
+
 @pytest.mark.parametrize("precision", ["reduced", "graded"])
 @pytest.mark.parametrize(("dtype", "n"), [(SINGLE, 300), (DOUBLE, 300), (SINGLE, 30)])
 def test_lower_precisions_are_for_the_fast_tier_alone(monkeypatch, dtype, n, precision):
@@ -213,7 +228,7 @@ def assert_meets_gate(inputs, solver=None, accuracy="full", vectors=True, **hard
 @pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
 def test_the_reductions_hand_over_at_any_row(dtype):
     """The fewer the processors, the more rows are streamed before a team or a lone program takes over."""
-    inputs = case(421, dtype, GPU, TELLING)
+    inputs = case(421, dtype, GPU, TELLING + STRUCTURED)
     for processors in (0, 1, 3, 6):
         assert_meets_gate(inputs, processors=processors)
 
@@ -224,6 +239,17 @@ def test_the_reductions_hand_over_at_any_row(dtype):
 )
 def test_large_matrices_meet_the_gate(n, dtype):
     assert_meets_gate(case(n, dtype, GPU, ("dense(0)", "dense(12)", "geometric", "clustered", "scattered")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("n", [65, 100, 200, 500, 1100, 2100])
+def test_equal_entries_cost_no_orthogonality(n, dtype):
+    """These sizes reach a lone program, small and large teams, and in fp64 the streamed rows."""
+    inputs = case(n, dtype, GPU, STRUCTURED)
+    solution = launched(schedule_of(inputs.problem(), Hardware.of(GPU)), inputs.a)
+    limits = gate(n, "full")
+    assert_unaided(inputs, solution, limits._replace(orthogonality=3) if dtype == DOUBLE else limits)
 
 
 @pytest.mark.gpu
@@ -280,6 +306,20 @@ def test_bits_do_not_depend_on_the_place_in_the_batch(n, batch):
     assert not solution.info.any()
     for result in solution[:2]:
         assert torch.equal(bits(result), bits(result[picks]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "n", "dtype"),
+    [(9000, 24, SINGLE), (200, 300, SINGLE), (90, 600, SINGLE), (30, 1100, SINGLE), (50, 500, DOUBLE)],
+)
+def test_bits_do_not_depend_on_the_slices(batch, n, dtype):
+    problem, a = Problem(GPU, dtype, batch, n), generate("dense(1)", batch, n, dtype=dtype, device=GPU)
+    solver, card = Tridiagonal.default(problem), Hardware.of(GPU)
+    whole = launched(solver.schedule(problem, card), a)
+    for size in (1, batch // 3, batch // 2):
+        for part, expected in zip(launched(solver.schedule(problem, card, size), a[:size])[:2], whole, strict=False):
+            assert torch.equal(bits(part), bits(expected[:size]))
 
 
 @pytest.mark.gpu

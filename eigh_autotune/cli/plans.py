@@ -16,8 +16,7 @@ from eigh_autotune.explanation import evidence, layout
 from eigh_autotune.plan import Device, ForeignPlanError, Plan, PlanError
 from eigh_autotune.shapes import Shape
 from eigh_autotune.store import Stored
-from eigh_autotune.tuning import offline
-from eigh_autotune.tuning.bench import gate_fault
+from eigh_autotune.tuning import gate, offline
 from eigh_autotune.tuning.offline import RemoteBench
 from eigh_autotune.tuning.worker import Worker, WorkerError
 
@@ -176,7 +175,7 @@ def _verified(plan: Plan, device: torch.device, bench: RemoteBench) -> tuple[Cel
         milliseconds = 1e3 * bench.time(problem, solver, math.inf).seconds
     except WorkerError as error:
         return {"result": "failed"}, str(error)
-    fault = gate_fault(problem, errors)
+    fault = gate.fault(problem, errors)
     result = "inaccurate" if fault else "ok, but slower" if milliseconds > SLOWER * plan.milliseconds else "ok"
     times = {"stored ms": figure(plan.milliseconds), "ms now": figure(milliseconds)}
     return times | output.accuracy({name: ratio for name, ratio in errors._asdict().items() if ratio}) | {

@@ -5,37 +5,45 @@ that once: a call allocates the workspace, adds its address to the recorded offs
 no device memory between calls, so threads and streams can share it and a CUDA graph can capture it.
 """
 
+import hashlib
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from threading import get_ident
 from typing import Any
 
 import torch
-from torch._C import _cuda_getDevice
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.cache import triton_key
 
+from eigh_autotune.failures import Failure, blame_kernels
 from eigh_autotune.kernels.compiler import Variant
 from eigh_autotune.kernels.schedule import Buffer, Lane, Parameter, Schedule
+from eigh_autotune.parallel import in_threads
 
 PARAMETERS = 5
+
+# Never emptied or overwritten. A kernel that is freed unloads its code, which a stream or a graph may still hold.
+_loaded: dict[tuple[Variant, torch.device], CompiledKernel] = {}
 
 
 class Program:
     """Building one compiles whatever the schedule needs, in parallel."""
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        with ThreadPoolExecutor() as pool:
-            hashing = pool.submit(triton_key)  # Triton hashes its own 400 MB; left alone, every thread would.
+        def prepare() -> list[Variant]:
             self._current_stream = driver.active.get_current_stream
-            variants = [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
-            distinct = list(dict.fromkeys(variants))
-            hashing.result()
-            kernels = dict(zip(distinct, pool.map(lambda variant: _load(variant, device), distinct), strict=True))
+            return [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
+
+        # Triton hashes its own 400 MB; left alone, every compiling thread would.
+        variants, _ = in_threads(lambda task: task(), (prepare, triton_key), 2)
+        distinct = list(dict.fromkeys(variants))
+        loaded = in_threads(partial(_load, device=device), distinct, min((os.cpu_count() or 1) + 4, 32))
+        kernels = self._kernels = dict(zip(distinct, loaded, strict=True))
+        self._current_device = torch._C._cuda_getDevice
+        self._empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
         buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
@@ -54,18 +62,26 @@ class Program:
             run = partial(kernel.run, *launch.grid, 1)
             self._steps.append((launch.lane, run, binary, itemgetter(*chosen, *constants)))
 
+    def digest(self) -> str:
+        """Of the machine code."""
+        code = sorted(kernel.kernel for kernel in self._kernels.values())
+        return hashlib.sha256(b"".join(code)).hexdigest()
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Device memory in half the host time of `torch.empty`, the way Inductor's generated code gets it."""
-        if _cuda_getDevice() != self._index:
+        if self._current_device() != self._index:
             return torch.empty_strided(shape, strides, dtype=dtype or self._dtype, device=self._index)
-        return _empty_strided_cuda(shape, strides, dtype or self._dtype)
+        return self._empty_strided(shape, strides, dtype or self._dtype)
 
     def __call__(
         self, a: torch.Tensor, upper: bool, values: torch.Tensor, vectors: torch.Tensor | None, info: torch.Tensor
     ) -> None:
-        """Queues the launches on the device's current stream. `Schedule` describes the arguments."""
+        """Queues the launches on the device's current stream. `Schedule` describes the arguments.
+
+        Raises `KernelError` if the driver refuses one.
+        """
         index = self._index
-        if _cuda_getDevice() != index:
+        if self._current_device() != index:
             with torch.cuda.device(index):
                 return self(a, upper, values, vectors, info)
         table: list[int | None] = [
@@ -92,6 +108,8 @@ class Program:
                     torch.cuda.current_stream(index).wait_stream(side)
                     side = None
                 run(stream, *binary, *arguments(table))
+        except Exception as error:
+            blame_kernels(Failure.LAUNCHING, error)
         finally:
             if side is not None:  # The workspace is about to be freed for the main stream.
                 torch.cuda.current_stream(index).wait_stream(side)
@@ -103,9 +121,11 @@ def _side_stream(index: int, thread: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-1)
 
 
-@cache
 def _load(variant: Variant, device: torch.device) -> CompiledKernel:
+    """Of threads that load a variant at once, all get the same copy."""
+    if (variant, device) in _loaded:
+        return _loaded[variant, device]
     kernel = variant.compile()
     with torch.cuda.device(device):
         _ = kernel.run  # Builds the launcher and loads the binary.
-    return kernel
+    return _loaded.setdefault((variant, device), kernel)

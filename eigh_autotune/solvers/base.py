@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from eigh_autotune.failures import Failure, blame_kernels
 from eigh_autotune.problem import Problem, Solution
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
+    from eigh_autotune.kernels.program import Program
     from eigh_autotune.kernels.schedule import Hardware, Schedule
 
 
@@ -80,11 +82,31 @@ class KernelSolver(Solver):
         """The most matrices that one schedule can take. Kernels index them with 32 bits."""
         return (2**31 - 1) // problem.n**2
 
-    def memory(self, problem: Problem) -> int:
-        from eigh_autotune.kernels.schedule import Hardware
+    def memory(self, problem: Problem, size: int | None = None) -> int:
+        return self._schedule_here(problem, size).workspace
 
-        return self.schedule(problem, Hardware.of(problem.device)).workspace
+    def program(self, problem: Problem, size: int | None = None) -> "Program":
+        """The schedule, compiled and loaded on the problem's device. Raises `KernelError` if that cannot be done."""
+        schedule = self._schedule_here(problem, size)
+        try:
+            from eigh_autotune.kernels.program import Program
+
+            return Program(schedule, problem.device)
+        except Exception as error:
+            blame_kernels(Failure.COMPILING, error)
+
+    def _schedule_here(self, problem: Problem, size: int | None) -> "Schedule":
+        """This imports the kernels, which a Triton that we have never seen may refuse."""
+        try:
+            from eigh_autotune.kernels.schedule import Hardware
+
+            return self.schedule(problem, Hardware.of(problem.device), size)
+        except Exception as error:
+            blame_kernels(Failure.COMPILING, error)
 
     @abstractmethod
-    def schedule(self, problem: Problem, hardware: "Hardware") -> "Schedule":
-        """The launches that solve the problem on this hardware, which need not be attached."""
+    def schedule(self, problem: Problem, hardware: "Hardware", size: int | None = None) -> "Schedule":
+        """The launches that solve the problem, or `size` of its matrices, on hardware that need not be attached.
+
+        Every `size` must give the same kernels, so that one proof covers all slices, and a matrix the same bits.
+        """

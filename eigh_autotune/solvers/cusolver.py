@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from eigh_autotune import log
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Info, Problem, Solution
 
 LOWER = 0  # cublasFillMode_t.
@@ -40,7 +42,21 @@ def available(problem: Problem) -> bool:
 
 @cache
 def _installed() -> bool:
-    return find_spec("nvmath") is not None
+    """Whether the bindings are there and can load the library."""
+    if find_spec("nvmath") is None:
+        return False
+    try:
+        api(), version()
+    except Exception as error:
+        pass_on(error)
+        log.logger.warning(
+            "cuSOLVER cannot be loaded (%s: %s), so its solvers are left out. Install the nvmath-python that matches "
+            "torch's CUDA.",
+            type(error).__name__,
+            " ".join(str(error).split())[:300],
+        )
+        return False
+    return True
 
 
 @cache

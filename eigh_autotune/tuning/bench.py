@@ -5,8 +5,7 @@ The public methods of `Bench` take and return picklable values, so a proxy can f
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import pairwise
 from statistics import median
@@ -14,14 +13,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from eigh_autotune import accuracy, libraries
+from eigh_autotune import libraries
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.execution import Executor
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
-from eigh_autotune.tuning import probes
+from eigh_autotune.tuning import gate, probes
 
 GROWTH = 4  # Each part of a problem has this many times the entries of the one before.
 SMALLEST_CORNER = 16
@@ -29,7 +27,6 @@ SMALLEST_LIBRARY_CORNER = 1024  # Below this, libraries switch methods, and a sm
 SAMPLE_SECONDS, MOST_SAMPLES = 0.02, 50  # A quick solve is repeated until either is reached.
 MOST_ROUNDS = 100
 LONG_SECONDS = 0.1  # Beside a run this long, setting up an executor does not count.
-JUDGED_ELEMENTS = 1 << 20  # At a time, so that the gate needs little memory.
 
 
 class Timing(NamedTuple):
@@ -49,22 +46,8 @@ class Entrant(NamedTuple):
     diagonal_shortcut: bool = False
 
 
-@contextmanager
-def _isolated() -> Iterator[None]:
-    """Sets aside the calling thread's modes: gradients, autocast, default device, transforms and interceptors."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield
-
-
 class Bench:
-    """Measures candidates in this process. It holds probes and one input on the device for as long as it lives.
+    """Measures candidates in this process. It holds probes, and one input on the device, for as long as it lives.
 
     Searches that share one save work: probes, and the times of parts, carry over to other batches of the same n.
     """
@@ -74,7 +57,7 @@ class Bench:
         self._input: tuple[Problem, Tensor] | None = None
         self._part_times: dict[tuple[Problem, Solver, bool], list[float]] = {}
 
-    @_isolated()
+    @gate.isolated()
     def fit(self, problem: Problem, solver: Solver, limit: float) -> Timing:
         """Times the solver on as much of the batch as fits in memory and is sure to take under `limit` seconds.
 
@@ -94,7 +77,7 @@ class Bench:
             self._input, crowded = None, True
             problem = problem._replace(batch=problem.batch // 2)
 
-    @_isolated()
+    @gate.isolated()
     def time(self, problem: Problem, solver: Solver, limit: float, bare: bool = False) -> Timing:
         """The median time on dense input, fallbacks included, unless a part shows that it must exceed `limit`.
 
@@ -120,24 +103,16 @@ class Bench:
             samples.append(_clock(run, problem.device))
         return Timing(median(samples), problem.batch, problem.n)
 
-    @_isolated()
+    @gate.isolated()
     def errors(self, problem: Problem, solver: Solver) -> Errors:
         """The worst figures over the probes."""
-        matrices, exact = self._probes(problem.device, problem.dtype, problem.n)
-        # The batch can decide which of our kernels run, so for them the probes ride at the head of a whole one.
-        if not isinstance(solver, KernelSolver):
-            problem = problem._replace(batch=len(matrices))
-        executor, figures = Executor(solver, problem), []
-        step = max(JUDGED_ELEMENTS // problem.n**2, 1)
-        for some, truth in zip(matrices.split(problem.batch), exact.split(problem.batch), strict=True):
-            values, vectors = executor(some) if len(some) == problem.batch else self._ride(executor, some)
-            for start in range(0, len(some), step):
-                part = slice(start, min(start + step, len(some)))
-                columns = None if vectors is None else vectors[part]
-                figures.append(accuracy.measure(some[part], values[part], columns, truth[part]))
-        return Errors(*map(max, zip(*figures, strict=True)))
+        kernels = isinstance(solver, KernelSolver)
+        given = self._probes(problem.device, problem.dtype, problem.n, kernels)
+        if kernels:
+            return gate.kernel_errors(Executor(solver, problem), given)
+        return gate.checked_errors(Executor(solver, problem._replace(batch=len(given.matrices))), given)
 
-    @_isolated()
+    @gate.isolated()
     def race(
         self, problem: Problem, entrants: list[Entrant], seconds: float, diagonal: bool = False
     ) -> list[list[float]]:
@@ -166,16 +141,6 @@ class Bench:
                 return part
         return problem
 
-    def _ride(self, executor: Executor, matrices: Tensor) -> tuple[Tensor, Tensor | None]:
-        a = self._dense(executor.problem)
-        head = a[: len(matrices)]
-        saved = head.clone()
-        try:
-            head.copy_(matrices)
-            return executor(a)
-        finally:
-            head.copy_(saved)
-
     def _runner(self, problem: Problem, solver: Solver, bare: bool) -> Callable[[], object]:
         assert self._input is not None
         a = self._input[1][: problem.batch, : problem.n, : problem.n].contiguous()
@@ -186,11 +151,6 @@ class Bench:
             self._input = None  # Freed before its successor is made.
             self._input = problem, probes.dense(problem)
         return self._input[1]
-
-
-def gate_fault(problem: Problem, errors: Errors) -> str | None:
-    """Why these figures miss the gate, or None if they pass."""
-    return errors.excess(accuracy.gate(problem.n, problem.accuracy))
 
 
 def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:

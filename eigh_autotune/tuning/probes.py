@@ -10,27 +10,37 @@ from eigh_autotune.families import FAMILIES, HARD, generate
 from eigh_autotune.problem import Problem
 
 # Large matrices get only the first few families, so those that break the most solvers lead.
-TELLING = ("dense(12)", "clustered", "dense(0)", "geometric", "rankdef", "ones_spiked", "rank_one", "tiny_and_huge")
+TELLING = (
+    *("dense(12)", "clustered", "dense(0)", "householder_rank_ten", "scattered"),
+    *("geometric", "rankdef", "ones_spiked", "rank_one", "tiny_and_huge", "ones_two_spikes"),
+)
 PROBED = tuple(dict.fromkeys([*TELLING, *HARD, *FAMILIES]))
 PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 FEWEST_PROBES, MOST_PER_FAMILY = 2, 4
+FEWEST_FOR_KERNELS = 5  # Nothing checks their results later, and it takes these to reach every branch.
+ON_HOST = 64  # Up to this n, probes take more launches than arithmetic, so the host is quicker.
 DISTINCT_ELEMENTS = 1 << 20  # A larger timing input repeats its first matrices.
 
 
 class Probes(NamedTuple):
+    """Kept on the host."""
+
     matrices: Tensor
     exact: Tensor
 
 
-def probes(device: torch.device, dtype: torch.dtype, n: int) -> Probes:
-    """Hard and ordinary matrices with their exact eigenvalues: every family at small n, two at the largest."""
-    count = max(PROBE_ELEMENTS[device.type] // n**2, FEWEST_PROBES)
+def workplace(device: torch.device, n: int) -> torch.device:
+    """Where the probes for a device are built, and their results judged."""
+    return device if n > ON_HOST else torch.device("cpu")
+
+
+def probes(device: torch.device, dtype: torch.dtype, n: int, kernels: bool = False) -> Probes:
+    """Hard and ordinary matrices with their exact eigenvalues: every family at small n, a few at the largest."""
+    count = max(PROBE_ELEMENTS[device.type] // n**2, FEWEST_FOR_KERNELS if kernels else FEWEST_PROBES)
     each = min(max(count // (4 * len(PROBED)), 1), MOST_PER_FAMILY)
-    # Small matrices take more launches to build than arithmetic, so the host is quicker.
-    maker = device if n > 64 else torch.device("cpu")
-    families = [generate(family, each, n, dtype=dtype, device=maker) for family in PROBED[:count]]
-    exact = torch.cat([exact_values(matrices) for matrices in families])
-    return Probes(torch.cat(families).to(device), exact.to(device))
+    families = (generate(family, each, n, dtype=dtype, device=workplace(device, n)) for family in PROBED[:count])
+    parts = [(matrices.cpu(), exact_values(matrices).cpu()) for matrices in families]
+    return Probes(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def dense(problem: Problem) -> Tensor:

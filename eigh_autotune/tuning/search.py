@@ -25,10 +25,10 @@ from eigh_autotune.libraries import LIBRARIES, supporting
 from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import KernelSolver, Solver
+from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
 from eigh_autotune.solvers.preference import LONG_SHOTS, defaults
-from eigh_autotune.tuning import SearchError, TooSlowError
-from eigh_autotune.tuning.bench import Bench, Entrant, Timing, gate_fault
+from eigh_autotune.tuning import SearchError, TooSlowError, gate
+from eigh_autotune.tuning.bench import Bench, Entrant, Timing
 from eigh_autotune.tuning.progress import Progress
 from eigh_autotune.tuning.space import Space
 
@@ -113,7 +113,7 @@ class _Search:
         if favourite and favourite.outcome in ("failed", "inaccurate"):
             logger.warning("%s, usually the fastest, was rejected: %s", favourite.solver, favourite.reason)
         # Neither a slow compiler nor a broken one may fix a slow plan for good.
-        provisional = any(self.untried(likely)) or (favourite is not None and favourite.outcome == "failed")
+        provisional = any(self.untried(likely)) or (favourite is not None and _may_mend(favourite))
         shortcut = self.wants_shortcut(winner)
         baseline = baseline or self.baseline() or (previous.baseline if previous and self.continues(previous) else None)
         return Plan.model_validate(
@@ -201,7 +201,7 @@ class _Search:
     def resume(self, starts: list[Solver], previous: Plan | None) -> None:
         """Takes over earlier trials. A failure that only a plan remembers may have been passing, and is tried again."""
         earlier = (
-            [trial for trial in previous.trials if trial.outcome != "failed"]
+            [trial for trial in previous.trials if not _may_mend(trial)]
             if previous and self.continues(previous)
             else []
         )
@@ -301,7 +301,7 @@ class _Search:
     def gate(self, solver: Solver) -> None:
         try:
             errors = self.bench.errors(self.problem, solver)
-            if fault := gate_fault(self.problem, errors):
+            if fault := gate.fault(self.problem, errors):
                 self.note(solver, outcome="inaccurate", reason=fault)
             else:
                 self.note(solver, errors=Ratios(**errors._asdict()))
@@ -372,6 +372,12 @@ class _Search:
             if timing.covers(self.problem) and (best is None or 1e3 * timing.seconds < best.milliseconds):
                 best = Baseline(solver=solver.name, milliseconds=1e3 * timing.seconds)
         return best
+
+
+def _may_mend(trial: Trial) -> bool:
+    """Whether a rejection may be the fault of the machine: any failure, and wrong results from our own kernels."""
+    is_kernel = issubclass(BY_NAME.get(trial.solver, Solver), KernelSolver)
+    return trial.outcome == "failed" or (trial.outcome == "inaccurate" and is_kernel)
 
 
 def _noise(first: list[float], second: list[float]) -> float:
