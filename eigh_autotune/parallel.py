@@ -25,6 +25,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], workers: int) -> 
     waiting = deque(enumerate(items))
     results: dict[int, R] = {}
     errors: list[BaseException] = []
+    ended = threading.Semaphore(0)
 
     def work() -> None:
         while True:
@@ -40,6 +41,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], workers: int) -> 
         except BaseException as error:
             waiting.clear()
             errors.append(error)
+        ended.release()
 
     helpers: list[threading.Thread] = []
     try:
@@ -47,6 +49,8 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], workers: int) -> 
             if helper := start_thread(assist):
                 helpers.append(helper)
         work()
+        for _ in helpers:  # If a signal ends this wait, the one below still keeps them from outliving the call.
+            ended.acquire()
     finally:
         waiting.clear()
         for helper in helpers:
