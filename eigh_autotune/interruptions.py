@@ -11,6 +11,8 @@ import traceback
 from types import FrameType
 from typing import Any
 
+SIGNAL_PARAMETERS = ("sig", "signo", "signum", "sig_num", "signal_number")
+
 
 def pass_on(error: BaseException) -> None:
     """Raises the caller's exception, if `error` is one or a library has wrapped one in it."""
@@ -57,5 +59,5 @@ def _is_handler(frame: FrameType) -> bool:
         arguments += values[rest]
     if frame.f_back and any(argument is frame.f_back for argument in arguments):
         return True
-    # One that has deleted or rebound that argument is known by its parameters: a signal's number, then a frame.
-    return len(names) > 1 and "sig" in names[-2] and ("frame" in names[-1] or names[-1] not in values)
+    # One that has deleted or rebound that argument is known by the name of the one before it.
+    return len(names) > 1 and names[-2].strip("_") in SIGNAL_PARAMETERS
