@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from eigh_autotune import settings
+from eigh_autotune import openmp, settings
 from eigh_autotune.execution import Executor
-from eigh_autotune.plan import Key
+from eigh_autotune.plan import Key, versions
 from eigh_autotune.store import Stored
 
 
@@ -50,3 +50,5 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+    openmp.dismiss_team_before_forks()
+    versions("cpu")  # Reading metadata imports modules, and a fork must not find a first call doing that.
