@@ -5,6 +5,7 @@ import sys
 from functools import lru_cache
 
 from eigh_autotune import settings
+from eigh_autotune.interruptions import pass_on
 
 logger = logging.getLogger("eigh_autotune")
 
@@ -16,6 +17,11 @@ class _UnlessHandled(logging.StreamHandler):
         if logger.handlers == [self] and not logging.root.handlers and logger.propagate:
             self.stream = sys.stderr  # It may have been redirected since.
             super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if error := sys.exception():
+            pass_on(error)
+        super().handleError(record)
 
 
 _handler = _UnlessHandled()

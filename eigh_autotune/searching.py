@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from eigh_autotune import log, process, settings, store
+from eigh_autotune import imports, log, process, settings, store
 from eigh_autotune.explanation import timing
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.lookup import look_up
 from eigh_autotune.plan import Key, Plan, describe
 from eigh_autotune.problem import Problem
@@ -55,15 +56,19 @@ def first_use(problem: Problem) -> None:
                 store.record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.
                 give_up(error)
             except Exception as error:  # The caller asked for a solve, which needs no search.
+                pass_on(error)
                 give_up(error if isinstance(error, SearchError) else repr(error), logging.WARNING)
-            charge()
-    except TimeoutError:
+            finally:
+                charge()
+    except TimeoutError as error:
+        pass_on(error)
         give_up(f"another search has held its turn for over {budget + GRACE:.0f} s")
         charge()
 
 
 def run(problem: Problem, budget: float, previous: Plan | None, insist: bool) -> Plan:
     """Searches, says so, and saves and installs the plan. The caller has the turn."""
+    imports.load("eigh_autotune.tuning.progress", "eigh_autotune.tuning.search")
     from eigh_autotune.tuning.progress import progress_bar
     from eigh_autotune.tuning.search import search
 
@@ -85,6 +90,7 @@ def save(plan: Plan) -> Stored:
     try:
         return Stored(plan, "cache", store.write(plan))
     except OSError as error:
+        pass_on(error)
         cache = settings.current().cache
         log.once(
             logging.WARNING,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from eigh_autotune import log
+from eigh_autotune import imports, log
 from eigh_autotune.plan import Trial
 
 
@@ -25,6 +25,7 @@ def progress_bar(budget: float) -> Iterator[Callable[[Progress], None] | None]:
     if not (log.is_talkative() and sys.stderr and sys.stderr.isatty()):
         yield None
         return
+    imports.load("rich.console", "rich.progress")
     from rich import console, progress
 
     # Drawn between candidates only: a drawing thread would disturb the times.

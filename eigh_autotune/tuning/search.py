@@ -14,13 +14,13 @@ The search only decides. Whatever touches the device goes through a `Bench`.
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from statistics import median
 from typing import Any
 
 from optuna.storages import BaseStorage
 
+from eigh_autotune.interruptions import pass_on, suppress
 from eigh_autotune.libraries import LIBRARIES, supporting
 from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
@@ -59,7 +59,7 @@ def search(
     `seeds`     settings to try early, as from `store.seeds`
     `previous`  a plan that was cut short, whose trials are not repeated
     `storage`   where Optuna keeps the trials; those already there are not repeated either
-    `bench`     what measures the candidates; an exception from it costs one trial
+    `bench`     what measures the candidates; an exception from it costs one trial, unless a signal handler raised it
     `insist`    go past the budget to try each own kernel's default and the first library's, and until one candidate
                 has passed; without it, only the first candidate is sure to be finished
 
@@ -182,6 +182,7 @@ class _Search:
                 if timing.n < self.problem.n and self.insist:
                     timing = self.bench.fit(self.problem._replace(batch=1), solver, math.inf)
             except Exception as error:
+                pass_on(error)
                 outcomes[solver] = error.with_traceback(None)  # Its frames hold tensors.
                 continue
             # The gate alone takes about ten calls.
@@ -241,6 +242,7 @@ class _Search:
             try:
                 yield from self.explore(start, deep)
             except Exception as error:  # The solver's own `suggest` and `supports` run here.
+                pass_on(error)
                 logger.warning("cannot search the knobs of %s: %s", start.name, _reason(error))
             finished.add(type(start))
 
@@ -279,6 +281,7 @@ class _Search:
             try:
                 outcome = self.bench.time(self.problem, solver, lead * (FINALIST if known else PROMISING))
             except Exception as error:
+                pass_on(error)
                 outcome = error.with_traceback(None)
         if isinstance(outcome, Exception):
             self.note(solver, outcome="failed", reason=_reason(outcome))
@@ -305,6 +308,7 @@ class _Search:
             else:
                 self.note(solver, errors=Ratios(**errors._asdict()))
         except Exception as error:
+            pass_on(error)
             self.note(solver, outcome="failed", reason=_reason(error))
 
     def race(self, entrants: list[Entrant], diagonal: bool = False) -> list[list[float]] | None:
@@ -312,6 +316,7 @@ class _Search:
         try:
             return self.bench.race(self.problem, entrants, min(seconds, 0.01) if diagonal else seconds, diagonal)
         except Exception as error:
+            pass_on(error)
             logger.debug("could not time %s again: %s", entrants[0].solver.name, _reason(error))
             return None
 
@@ -364,6 +369,7 @@ class _Search:
                     self.problem, solver, best.milliseconds / 1e3 if best else affordable, bare=True
                 )
             except Exception as error:
+                pass_on(error)
                 logger.debug("could not time bare %s: %s", solver.name, _reason(error))
                 continue
             if not timing.covers(self.problem) and best is None:

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy.random  # noqa: F401  The sampler would import it later, outside `imports.load`.
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages import BaseStorage
 from optuna.trial import FixedTrial, TrialState
 
+from eigh_autotune.interruptions import pass_on, suppress
 from eigh_autotune.plan import Trial
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
@@ -130,7 +131,8 @@ class Space:
         replay = _Replay(knobs)
         try:
             return self._kind.suggest(replay, self._problem), replay.asked
-        except ValueError:
+        except ValueError as error:
+            pass_on(error)
             return None, replay.asked
 
 

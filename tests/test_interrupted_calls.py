@@ -1,0 +1,105 @@
+"""A signal handler's exception reaches the caller from any point of a first call, and leaves no trace."""
+
+import logging
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+from eigh_autotune import eigh, log, process, store
+from eigh_autotune.solvers.torch_eigh import Torch
+from eigh_autotune.tuning.bench import Bench
+
+A = torch.ones(4, 6, 6)
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Has a handler raise `error` within the first call of a function that `when` accepts, and then step down."""
+
+    def interrupt(owner, name, error, when=lambda *arguments, **options: True):
+        original = getattr(owner, name)
+
+        def handler(number, frame):
+            signal.signal(number, signal.SIG_IGN)
+            raise error
+
+        def interrupted(*arguments, **options):
+            if when(*arguments, **options):
+                signal.raise_signal(signal.SIGUSR1)
+            return original(*arguments, **options)
+
+        signal.signal(signal.SIGUSR1, handler)
+        monkeypatch.setattr(owner, name, interrupted)
+
+    monkeypatch.setenv("EIGH_AUTOTUNE_BUDGET", "20")  # Enough to reach every step.
+    before = signal.getsignal(signal.SIGUSR1)
+    yield interrupt
+    signal.signal(signal.SIGUSR1, before)
+
+
+def assert_reaches_the_caller(error, call=lambda: eigh(A)):
+    with pytest.raises(type(error)) as raised:
+        call()
+    assert raised.value is error
+    assert not process.state.given_up
+    call()
+    (stored,) = store.listing(("cache",))
+    assert not stored.plan.provisional
+    assert "failed" not in {trial.outcome for trial in stored.plan.trials}
+
+
+def within(function):
+    def when(*arguments, **options):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != function:
+            frame = frame.f_back
+        return frame is not None
+
+    return when
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, ValueError])
+@pytest.mark.parametrize(
+    "owner, name, step",
+    [
+        (Bench, "fit", "fit"),
+        (Bench, "time", "attempt"),
+        (Bench, "errors", "gate"),
+        (Bench, "race", "race"),
+        (Bench, "time", "baseline"),
+        (Torch, "suggest", "record"),
+        (Torch, "suggest", "explore"),
+    ],
+)
+def test_in_each_step_of_a_search(interrupt, owner, name, step, kind):
+    interrupt(owner, name, error := kind("the caller's"), within(step))
+    assert_reaches_the_caller(error)
+
+
+def test_when_a_compiler_has_wrapped_it(interrupt, monkeypatch):
+    interrupt(Torch, "solve", error := TimeoutError("the caller's"))
+    solve = Torch.solve
+
+    def compile_and_solve(*arguments):
+        try:
+            return solve(*arguments)
+        except Exception as cause:
+            raise SyntaxError("cannot compile") from cause
+
+    monkeypatch.setattr(Torch, "solve", compile_and_solve)
+    assert_reaches_the_caller(error)
+
+
+def test_while_a_line_is_logged(interrupt, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    interrupt(log.logger.handlers[0], "flush", error := TimeoutError("the caller's"))
+    assert_reaches_the_caller(error)
+
+
+@pytest.mark.parametrize("owner, name", [(store, "lock"), (os, "fsync")])
+def test_while_waiting_for_a_turn_or_saving(interrupt, owner, name):
+    interrupt(owner, name, error := TimeoutError("the caller's"))
+    assert_reaches_the_caller(error)
