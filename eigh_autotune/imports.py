@@ -47,6 +47,11 @@ def load(*names: str) -> None:
         raise errors[0]
 
 
+def load_triton() -> None:
+    """Goes ahead of the first import of a kernel."""
+    load("triton", "triton.experimental.gluon")
+
+
 def _before_fork() -> None:
     """Keeps the lock, so that no import begins before the fork."""
     _changed.acquire()
