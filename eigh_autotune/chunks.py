@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eigh_autotune import api, dispatch, gradients, ops
 from eigh_autotune.execution import Executor, is_capturing
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Accuracy, Problem, Solution
 from eigh_autotune.solvers import Solver
 
@@ -131,6 +132,7 @@ def _solve_alone(member: Member, request: Request) -> Pair:
     try:
         return api.eigh(member.a, request.UPLO, accuracy=request.accuracy, solver=request.solver)
     except (RuntimeError, TypeError) as error:
+        pass_on(error)
         raise type(error)(f"eigh_many: tensors[{member.origin}]: {error}") from None
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from eigh_autotune import api, chunks, dispatch, ops
 from eigh_autotune.chunks import Member, Pair, Request
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Key, Plan
 from eigh_autotune.problem import Problem
 
@@ -33,6 +34,8 @@ def gather_outcomes(work: Callable[[], T], group: "ProcessGroup") -> list[T]:
         failure = error
     outcomes: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(outcomes, (value, failure and (_portable_type(failure), str(failure))), group=group)
+    if failure is not None:
+        pass_on(failure)
     for rank, (_, report) in enumerate(outcomes):
         if report is not None:
             kind, message = report

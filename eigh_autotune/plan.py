@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
 
@@ -250,6 +251,7 @@ class Plan(Choice):
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
+            pass_on(error)
             raise PlanError(f"not JSON: {error}") from None
         if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
             raise ForeignPlanError(f"it has format {fields['format']}, and this release reads up to {FORMAT}")

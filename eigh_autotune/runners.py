@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from eigh_autotune import checking
+from eigh_autotune import checking, imports
 from eigh_autotune.accuracy import gate
 from eigh_autotune.conditioning import Conditioned
 from eigh_autotune.problem import Info, Problem, Solution
@@ -128,6 +128,7 @@ class KernelRunner:
 
 
 def _program(solver: KernelSolver, problem: Problem) -> "Program":
+    imports.load_triton()
     from eigh_autotune.kernels.program import Program
     from eigh_autotune.kernels.schedule import Hardware
 

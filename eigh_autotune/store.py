@@ -10,7 +10,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from eigh_autotune import log, settings
+from eigh_autotune.interruptions import pass_on, suppress
 from eigh_autotune.plan import Count, Device, ForeignPlanError, Key, Plan, PlanError, Record, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
@@ -67,6 +68,7 @@ def read(path: Path) -> Plan:
             raise PlanError(f"a plan is a regular file of at most {LARGEST_FILE} bytes")
         return _parse(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     except OSError as error:
+        pass_on(error)
         raise ForeignPlanError(f"cannot be read: {error.strerror}") from None
 
 
@@ -196,6 +198,7 @@ def lock(key: Key, timeout: float) -> Iterator[None]:
         except TimeoutError:
             raise
         except OSError as error:
+            pass_on(error)
             log.logger.debug("cannot lock %s: %s", path, error)
         yield
 
@@ -218,7 +221,8 @@ def is_too_short(key: Key, budget: float) -> bool:
 def _read_miss(path: Path) -> Missed | None:
     try:
         return Missed.model_validate_json(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        pass_on(error)
         return None
 
 

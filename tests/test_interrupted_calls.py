@@ -1,14 +1,18 @@
 """A signal handler's exception reaches the caller from any point of a first call, and leaves no trace."""
 
+import json
 import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
+import filelock
 import pytest
 import torch
+from stand_ins import make_plan, shape
 
-from eigh_autotune import eigh, log, process, store
+from eigh_autotune import eigh, eigh_many, log, process, store
 from eigh_autotune.solvers.torch_eigh import Torch
 from eigh_autotune.tuning.bench import Bench
 
@@ -103,3 +107,27 @@ def test_while_a_line_is_logged(interrupt, monkeypatch):
 def test_while_waiting_for_a_turn_or_saving(interrupt, owner, name):
     interrupt(owner, name, error := TimeoutError("the caller's"))
     assert_reaches_the_caller(error)
+
+
+@pytest.mark.parametrize(
+    "owner, name, kind",
+    [
+        (Path, "glob", TimeoutError),
+        (Path, "read_bytes", TimeoutError),
+        (Path, "is_file", TimeoutError),
+        (json, "loads", ValueError),
+        (filelock.BaseFileLock, "acquire", InterruptedError),
+    ],
+)
+def test_while_the_cache_is_read_or_locked(interrupt, owner, name, kind):
+    path = store.write(make_plan(shape(n=60)))
+    interrupt(owner, name, error := kind("the caller's"))
+    with pytest.raises(kind) as raised:
+        eigh(A)
+    assert raised.value is error
+    assert (store.read(path), "cache", path) in store.listing(("cache",))
+
+
+def test_within_a_list(interrupt):
+    interrupt(Bench, "fit", error := RuntimeError("the caller's"))
+    assert_reaches_the_caller(error, lambda: eigh_many([A]))

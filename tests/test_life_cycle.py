@@ -111,6 +111,38 @@ def test_a_fork_during_another_threads_first_call():
     assert run(program) == ["cache", "cache"]
 
 
+def test_a_first_call_imports_nothing_where_a_signal_or_a_fork_could_cut_it(tmp_path):
+    (metadata := tmp_path / "eigh_autotune-1.dist-info").mkdir()  # As if installed.
+    (metadata / "METADATA").write_text("Name: eigh-autotune\nVersion: 1\n")
+    program = """
+        import eigh_autotune
+
+        os.environ["TERM"], sys.stderr.isatty = "xterm", lambda: True
+        OnImport(lambda name: threading.current_thread() is threading.main_thread() and print(name))
+        solve()
+        solve(5000, 3)
+        print(source(), "rich" in sys.modules)
+    """
+    assert run(program, tmp_path) == ["cache", "True"]
+
+
+@pytest.mark.parametrize("solver", ["Jacobi", "Tridiagonal"])
+def test_triton_is_imported_where_no_signal_handler_runs(solver):
+    pytest.importorskip("triton")
+    program = f"""
+        import eigh_autotune
+        from eigh_autotune.kernels.schedule import Hardware
+        from eigh_autotune.problem import Problem
+
+        threads = set()
+        OnImport(lambda name: name.startswith("triton") and threads.add(threading.current_thread()))
+        problem = Problem(torch.device("cuda"), torch.float32, 4, 8)
+        eigh_autotune.{solver}().schedule(problem, Hardware(90, 132, 1 << 17))
+        print(bool(threads), threading.main_thread() in threads)
+    """
+    assert run(program) == ["True", "False"]
+
+
 def test_a_signal_during_an_import_reaches_the_caller_and_the_next_call_tunes():
     program = """
         import eigh_autotune

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field
 
+from eigh_autotune import imports
 from eigh_autotune.kernels.schedule import Hardware, Schedule
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers.base import KernelSolver
@@ -42,6 +43,7 @@ class Jacobi(KernelSolver):
         )
 
     def schedule(self, problem: Problem, hardware: Hardware) -> Schedule:
+        imports.load_triton()
         from eigh_autotune.kernels.jacobi_thread import jacobi_thread
         from eigh_autotune.kernels.jacobi_tile import jacobi_tile
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from eigh_autotune import imports
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.jacobi import Jacobi
@@ -35,6 +36,7 @@ def diagonalise(blocks: Tensor) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _jacobi(problem: Problem) -> "Program":
+    imports.load_triton()
     from eigh_autotune.kernels.program import Program
 
     return Program(Jacobi().schedule(problem, Hardware.of(problem.device)), problem.device)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self, get_args
 
 import torch
 
+from eigh_autotune import imports
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers.base import KernelSolver
 
@@ -83,6 +84,7 @@ class Tridiagonal(KernelSolver):
         return cls.model_validate(dict(default) | drawn)
 
     def schedule(self, problem: Problem, hardware: "Hardware") -> "Schedule":
+        imports.load_triton()
         from eigh_autotune.kernels.fused import solve_fused
         from eigh_autotune.kernels.schedule import Schedule
 

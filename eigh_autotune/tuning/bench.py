@@ -63,6 +63,10 @@ def _isolated() -> Iterator[None]:
         yield
 
 
+with _isolated():  # torch imports modules the first time, which must happen within `imports.load`.
+    pass
+
+
 class Bench:
     """Measures candidates in this process. It holds probes and one input on the device for as long as it lives.
 
