@@ -5,7 +5,7 @@ from itertools import chain, repeat
 
 import torch
 
-from eigh_autotune import log, process, settings, store
+from eigh_autotune import imports, log, process, settings, store
 from eigh_autotune.explanation import Explanation
 from eigh_autotune.failures import KernelError
 from eigh_autotune.interruptions import pass_on
@@ -92,6 +92,7 @@ def _is_sound(plan: Plan, solver: Solver, problem: Problem, check: bool) -> bool
         return True
     subject, verdicts = (plan.key, plan.label), process.state.verdicts
     if check and subject not in verdicts and store.verdict(*subject) != "":
+        imports.load("eigh_autotune.tuning.bench")
         from eigh_autotune.tuning import gate
         from eigh_autotune.tuning.bench import Bench
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from eigh_autotune import plan_files, settings
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Device, PlanError
 from eigh_autotune.text import printable
 
@@ -24,6 +25,7 @@ def _fault(root: Path, device: Device | None) -> str | None:
     except FileNotFoundError:
         return "does not exist"
     except OSError as error:
+        pass_on(error)
         return f"is a file: pin {root.parent}" if os.path.isfile(root) else f"cannot be read: {error.strerror}"
 
     # People pin a device's own folder as readily as the folder above it.

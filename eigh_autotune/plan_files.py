@@ -5,12 +5,12 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
 
 from eigh_autotune import log
+from eigh_autotune.interruptions import pass_on, suppress
 from eigh_autotune.plan import Device, ForeignPlanError, Key, Plan, PlanError
 from eigh_autotune.text import printable
 
@@ -27,6 +27,7 @@ def read(path: Path) -> Plan:
             raise PlanError(f"a plan is a regular file of at most {LARGEST_FILE} bytes")
         return _parse(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     except OSError as error:
+        pass_on(error)
         raise ForeignPlanError(f"cannot be read: {error.strerror}") from None
 
 
@@ -50,10 +51,9 @@ def sound(path: Path, device: Device | None = None) -> Plan | None:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    try:
+    with suppress(OSError):
         return sorted(folder.glob(pattern))
-    except OSError:
-        return []
+    return []
 
 
 def all_in(folder: Path) -> list[Path]:
@@ -69,10 +69,9 @@ def any_in(folder: Path) -> Iterator[Path]:
 
 def _names(folder: Path) -> list[str]:
     """Strings, because a cache has thousands of files and a `Path` for each would cost more than the listing."""
-    try:
+    with suppress(OSError):
         return os.listdir(folder)
-    except OSError:
-        return []
+    return []
 
 
 def named_for(key: Key, folder: Path) -> list[Path]:

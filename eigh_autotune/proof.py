@@ -12,6 +12,7 @@ import torch
 from eigh_autotune import imports, process, store
 from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.failures import Failure, KernelError, blame_kernels
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Choice, Key, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
@@ -56,6 +57,7 @@ def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
             try:
                 wait(problem.device)
             except RuntimeError as crash:
+                pass_on(crash)
                 store.record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
                 raise RuntimeError(
                     f"eigh_autotune's kernels for {describe(problem)} crashed the device during their proof, and this "

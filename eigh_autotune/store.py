@@ -10,7 +10,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from eigh_autotune import log, pinned, plan_files, settings
+from eigh_autotune.interruptions import pass_on, suppress
 from eigh_autotune.plan import Count, Device, ForeignPlanError, Key, Plan, PlanError, Record, versions
 from eigh_autotune.plan_files import read
 from eigh_autotune.problem import Problem
@@ -165,6 +166,7 @@ def lock(key: Key, timeout: float) -> Iterator[bool]:
         except TimeoutError:
             raise
         except OSError as error:
+            pass_on(error)
             log.logger.debug("cannot lock %s: %s", path, error)
             held = False
         yield held
@@ -188,7 +190,8 @@ def is_too_short(key: Key, budget: float) -> bool:
 def _read_miss(path: Path) -> Missed | None:
     try:
         return Missed.model_validate_json(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        pass_on(error)
         return None
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from eigh_autotune.interruptions import is_interruption, pass_on, suppress
+from eigh_autotune.interruptions import pass_on, suppress
 
 
 def plain(number, where):
@@ -50,7 +50,11 @@ def is_passed_on(work):
     try:
         work()
     except Exception as error:
-        return is_interruption(error)
+        try:
+            pass_on(error)
+        except BaseException:
+            return True
+        return False
     pytest.fail("nothing was raised")
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from eigh_autotune import imports
 from eigh_autotune.failures import Failure, blame_kernels
 from eigh_autotune.problem import Problem, Solution
 
@@ -89,6 +90,7 @@ class KernelSolver(Solver):
         """The schedule, compiled and loaded on the problem's device. Raises `KernelError` if that cannot be done."""
         schedule = self._schedule_here(problem, size)
         try:
+            imports.load("eigh_autotune.kernels.program")
             from eigh_autotune.kernels.program import Program
 
             return Program(schedule, problem.device)
@@ -98,6 +100,7 @@ class KernelSolver(Solver):
     def _schedule_here(self, problem: Problem, size: int | None) -> "Schedule":
         """This imports the kernels, which a Triton that we have never seen may refuse."""
         try:
+            imports.load_triton()
             from eigh_autotune.kernels.schedule import Hardware
 
             return self.schedule(problem, Hardware.of(problem.device), size)

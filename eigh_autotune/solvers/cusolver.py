@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eigh_autotune import log
+from eigh_autotune import imports, log
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Info, Problem, Solution
 
@@ -61,6 +61,7 @@ def _installed() -> bool:
 
 @cache
 def api() -> ModuleType:
+    imports.load("nvmath.bindings.cusolver", "nvmath.bindings.cusolverDn")
     from nvmath.bindings import cusolverDn
 
     return cusolverDn
