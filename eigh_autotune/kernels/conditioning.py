@@ -12,6 +12,7 @@ import triton.language as tl
 
 from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.numbers import by_width, is_finite, magnitude, scale_pair
+from eigh_autotune.kernels.releases import WARPS_RUN_DOWN
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.state import NOT_FINITE, SOLVED, Batch
 
@@ -22,9 +23,24 @@ SLACK = tl.constexpr(3)  # Powers of two by which the largest entry may exceed t
 
 
 @triton.jit
+def read_tile(
+    A: tl.tensor, upper: tl.tensor, n: tl.tensor, first_i: tl.tensor, first_j: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """The `entries` of consecutive rows and columns, and 0 past n. Memory is read along its rows in either triangle."""
+    down, along = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    is_direct = (first_i < first_j) == (upper != 0)
+    i, j = tl.where(is_direct, first_i, first_j) + down, tl.where(is_direct, first_j, first_i) + along
+    m = tl.load(A + (i * n + j), (i < n) & (j < n) & tl.where(upper != 0, i <= j, i >= j), 0.0)
+    if (first_i == first_j) | ~is_direct:
+        m = tl.where((first_i + down < first_j + along) == (upper != 0), m, m.T)
+    return m
+
+
+@triton.jit
 def entries(A: tl.tensor, upper: tl.tensor, n: tl.tensor, i: tl.tensor, j: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A tile of A[i, j] from the triangle that is read, or 0 where masked."""
-    return tl.load(A + tl.where((i < j) == (upper != 0), i * n + j, j * n + i), mask, 0.0)
+    at = A + tl.where((i < j) == (upper != 0), i * n + j, j * n + i)
+    return tl.load(at.T, mask.T, 0.0).T if WARPS_RUN_DOWN else tl.load(at, mask, 0.0)
 
 
 @triton.jit
@@ -98,7 +114,7 @@ def _survey(
     if column // MIRRORED <= row // MIRRORED:
         A, Sums = Matrices + b * n * n, Sums + b * tiles * N
         i, j = row * TILE + tl.arange(0, TILE)[:, None], column * TILE + tl.arange(0, TILE)[None, :]
-        m = entries(A, upper, n, i, j, (i < n) & (j < n))
+        m = read_tile(A, upper, n, row * TILE, column * TILE, TILE)
         tl.store(Work + b * N * N + (i * N + j), m * scale_pair(_guess(A, n))[0])
         m = tl.where(i == j, 0.0, tl.abs(m))
         tl.store(Peaks + (b * tiles + row) * tiles + column, tl.max(magnitude(m)))

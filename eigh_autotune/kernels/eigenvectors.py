@@ -14,6 +14,7 @@ from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.eigenvalues import LEAF, LEAF_LEVELS
 from eigh_autotune.kernels.grading import has_grade
 from eigh_autotune.kernels.numbers import divide, real_type, word_type
+from eigh_autotune.kernels.releases import SPLITS_TWICE
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import SCALE, accumulate, load_split, part_type, product, row_start, split, store_split
 from eigh_autotune.kernels.state import Batch
@@ -75,6 +76,14 @@ def _completed(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _beside_products(roots: tl.tuple, POLES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The same roots. Adding an empty product moves them, and all that is made from them, to the layout of products."""
+    origin, offset, norm = roots
+    empty = tl.dot(tl.zeros([offset.shape[0], 16], tl.float16), tl.zeros([16, POLES], tl.float16))
+    return origin, offset + tl.sum(empty, 1), norm
+
+
+@triton.jit
 def _sum_over(
     Level: tl.tensor,
     Children: tl.tensor,
@@ -123,6 +132,8 @@ def _merge(
         Level, Children = Levels + b * stride, row_start(Children, b * N, half)
         i, j = first_entry + tl.arange(0, ENTRIES), first_vector + tl.arange(0, VECTORS)
         roots = _roots(Level, N, j)
+        if SPLITS_TWICE and Levels.dtype.element_ty == tl.int32:
+            roots = _beside_products(roots, POLES)
         end = tl.minimum(child + half, N)
         for COARSE in tl.static_range(1 + GRADED):
             if has_grade(Coarse, b, COARSE, GRADED):

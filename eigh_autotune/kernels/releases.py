@@ -1,0 +1,11 @@
+"""Where one release of Triton needs other code to pick a good layout. Results are the same either way."""
+
+import triton
+import triton.language as tl
+
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+
+# Where it sees no order in a tile's addresses, it lays a warp down a column. Later releases lay it along a row.
+WARPS_RUN_DOWN = tl.constexpr(_RELEASE == (3, 6))
+# It makes the two parts of a split operand in different layouts, and so works out the operand twice.
+SPLITS_TWICE = tl.constexpr(_RELEASE == (3, 8))
