@@ -72,6 +72,8 @@ def measure_each(a: Tensor, values: Tensor, vectors: Tensor | None, exact: Tenso
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
     a, values = a.detach().reshape(-1, n, n), values.detach().reshape(-1, n)
     figures = torch.zeros(len(a), 4, dtype=torch.float64, device=a.device)
+    # Where many terms are equal, a plain product errs by n eps, which is as much as the figures are to show.
+    multiply = _exact_product if torch.finfo(a.dtype).bits == 64 else torch.matmul
     for part in parts(len(a), n):
         w = values[part].double()
         if exact is not None:
@@ -81,11 +83,11 @@ def measure_each(a: Tensor, values: Tensor, vectors: Tensor | None, exact: Tenso
             matrices, scale = _scaled(a[part])
             q = widen(vectors.detach().reshape(-1, n, n)[part])
             stretched, size = q * (w / scale)[:, None, :], one_norm(matrices)
-            gram = q.mH @ q
+            gram = multiply(q.mH, q)
             gram.diagonal(dim1=1, dim2=2).sub_(1)
-            figures[part, 0] = ratio(one_norm(matrices @ q - stretched), size) / (n * eps)
+            figures[part, 0] = ratio(one_norm(multiply(matrices, q) - stretched), size) / (n * eps)
             figures[part, 1] = one_norm(gram) / (n * eps)
-            figures[part, 3] = ratio(one_norm(stretched @ q.mH - matrices), size) / (n * eps)
+            figures[part, 3] = ratio(one_norm(multiply(stretched, q.mH) - matrices), size) / (n * eps)
     sound = values.isfinite().all(1) & (values[:, 1:] >= values[:, :-1]).all(1) & ~figures.isnan().any(1)
     return figures.where(sound[:, None], math.inf)
 
@@ -132,7 +134,11 @@ def exact_residual(a: Tensor, w: Tensor, q: Tensor) -> Tensor:
 
     (a1, a2), (q1, q2), (w1, w2) = split(a), split(q), split(w[:, None, :])
     residual = (a1 @ q1).sub_(q1 * w1)
-    return residual.baddbmm_(a1, q2).baddbmm_(a2, q).sub_(q1 * w2).sub_(q2 * w[:, None, :])
+    return residual.add_((a1 @ q2).baddbmm_(a2, q)).sub_(q1 * w2).sub_(q2 * w[:, None, :])
+
+
+def _exact_product(a: Tensor, b: Tensor) -> Tensor:
+    return exact_residual(a, a.real.new_zeros(a.shape[:2]), b)
 
 
 def _scaled(a: Tensor) -> tuple[Tensor, Tensor]:

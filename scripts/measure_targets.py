@@ -27,7 +27,7 @@ import torch
 from eigh_autotune import accuracy, configure, dispatch, eigh, explain, settings, store
 from eigh_autotune.benchmark import clock
 from eigh_autotune.execution import Executor
-from eigh_autotune.families import generate
+from eigh_autotune.families import STRUCTURED, generate
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Info, Problem
 from eigh_autotune.runners import outputs
@@ -40,10 +40,9 @@ Options = argparse.Namespace
 FIRST_CALL = """
 import json, sys, torch, eigh_autotune
 from eigh_autotune.benchmark import clock
-from eigh_autotune.families import generate
 
 batch, n, dtype, device = sys.argv[1:]
-a = generate("dense(0)", int(batch), int(n), dtype=getattr(torch, dtype), device=device)
+a = torch.randn(int(batch), int(n), int(n), dtype=getattr(torch, dtype), device=device)  # Loads nothing for the proof.
 seconds = clock.seconds(eigh_autotune.eigh, a, a.device)
 optuna, used = "optuna" in sys.modules, eigh_autotune.explain(a)
 facts = dict(seconds=seconds, solver=used.solver.name, source=used.source, borrowed=used.borrowed, optuna=optuna)
@@ -140,11 +139,12 @@ def in_new_process(options: Options, batch: int, n: int, dtype: str, **variables
 
 
 def first_call(options: Options) -> Rows:
-    """The first call of a process, with an empty Triton cache and then with a warm one."""
-    with tempfile.TemporaryDirectory() as kernels:
-        for state in "empty", "warm":
-            facts = in_new_process(options, 640, 512, "float32", TRITON_CACHE_DIR=kernels, EIGH_AUTOTUNE_MODE="replay")
-            yield {"triton_cache": state, **facts}
+    """The first call of a process: with all caches empty, with its kernels compiled, and with them proven too."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"TRITON_CACHE_DIR": f"{folder}/triton", "EIGH_AUTOTUNE_MODE": "replay"}
+        for state, cache in ("nothing", "first"), ("kernels", "second"), ("kernels+verdict", "second"):
+            facts = in_new_process(options, 640, 512, "float32", EIGH_AUTOTUNE_CACHE=f"{folder}/{cache}", **variables)
+            yield {"cached": state, **facts}
 
 
 def first_use(options: Options) -> Rows:
@@ -173,6 +173,24 @@ def search_quality(options: Options) -> Rows:
             facts = {"ms": 1e3 * seconds, "searched_s": plan.search_seconds, "trials": len(plan.trials)}
             row |= {f"{name}_{key}": value for key, value in (facts | {"cut": plan.cut_short}).items()}
         yield row
+
+
+def structured(options: Options) -> Rows:
+    """The worst figures of `tridiagonal` on the families with many equal entries, over a spread of sizes."""
+    for dtype in torch.float32, torch.float64:
+        worst = []
+        for size in [*range(65, 260, 15), *range(260, 2100, 122), 2100]:
+            _, n = shrunk(options, 1, size)
+            a = torch.cat([generate(name, 1, n, dtype=dtype, device=options.device) for name in STRUCTURED])
+            result = eigh(a, solver="tridiagonal" if a.is_cuda else None)
+            worst.append(accuracy.measure(a, *result))
+        errors = accuracy.Errors(*map(max, zip(*worst, strict=True)))
+        yield {
+            "dtype": str(dtype),
+            "sizes": len(worst),
+            "residual": errors.residual,
+            "orthogonality": errors.orthogonality,
+        }
 
 
 def memcheck_cases(options: Options) -> Rows:
@@ -235,6 +253,7 @@ SECTIONS: dict[str, Callable[[Options], Rows]] = {
     "first-call": first_call,
     "first-use": first_use,
     "search": search_quality,
+    "structured": structured,
     "memcheck-cases": memcheck_cases,
 }
 

@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 
 import mpmath
 import pytest
@@ -8,7 +9,7 @@ from contract import case
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import Errors, exact_values, gate, lapack, measure, promise
 from eigh_autotune.execution import Executor
-from eigh_autotune.families import generate
+from eigh_autotune.families import FAMILIES, HARD, generate
 from eigh_autotune.solvers.torch_eigh import Torch
 
 EPS = 2.0**-23
@@ -73,10 +74,24 @@ def test_exact_values_of_a_large_matrix_with_a_known_spectrum(device, dtype):
     assert error <= 0.01 * torch.finfo(dtype).eps * 99
 
 
+def test_double_precision_figures_hold_no_error_of_their_own():
+    """The equal entries of I - 2/n all round alike in a plain product. Fractions give the true figure."""
+    n, eps = 300, torch.finfo(torch.float64).eps
+    q = torch.eye(n, dtype=torch.float64) - 2 / n
+    diagonal, beside = Fraction(q[0, 0].item()), Fraction(q[0, 1].item())
+    own, other = diagonal**2 + (n - 1) * beside**2 - 1, 2 * diagonal * beside + (n - 2) * beside**2
+    expected = float(abs(own) + (n - 1) * abs(other)) / (n * eps)
+    found = measure(torch.zeros_like(q)[None], torch.zeros(1, n, dtype=torch.float64), q[None]).orthogonality
+    assert found == pytest.approx(expected, abs=1 / n)
+
+
+FITTED = tuple(dict.fromkeys(FAMILIES + HARD))  # The families that the curve describes.
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("n", [2, 3, 8, 32, 128, 512])
 def test_the_curve_follows_lapack(dtype, n):
-    inputs = case(n, dtype) if n < 500 else case(n, dtype, names=("dense(0)", "ones", "band"))
+    inputs = case(n, dtype, names=FITTED if n < 500 else ("dense(0)", "ones", "band"))
     figures = measure(inputs.a, *Executor(Torch(), inputs.problem(accuracy="fast"))(inputs.a), inputs.exact)
     assert figures.excess(Errors(*(2 * figure for figure in lapack(n)))) is None
     assert figures.excess(gate(n, "full")) is None

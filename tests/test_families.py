@@ -43,6 +43,21 @@ def test_families_have_the_spectra_that_they_are_named_for():
     assert torch.allclose(spectrum("wilkinson_rotated", 21)[:, -2:], torch.tensor(10.7461941829).double())
 
 
+def test_structured_families_are_the_projectors_and_graphs_that_they_are_named_for():
+    for family, rank in {
+        "householder_rank_two": 2,
+        "householder_rank_ten": 10,
+        "helmert_rows": 10,
+        "helmert_columns": 10,
+    }.items():
+        assert torch.allclose(spectrum(family), (torch.arange(48) >= 48 - rank).double(), atol=1e-14), family
+    assert (spectrum("constant_blocks").abs() > 1e-12).sum(1).tolist() == [4] * 3
+    # A connected graph with one edge fewer than nodes.
+    assert (spectrum("tree_laplacian") < 1e-12).sum(1).tolist() == [1] * 3
+    assert generate("tree_laplacian", 1, 48)[0].trace() == generate("tree_binary", 1, 48).sum() == 2 * 47
+    assert not generate("arrow_first", 1, 9)[0, 1:, 1:].triu(1).any()
+
+
 def test_families_have_the_shapes_that_they_are_named_for():
     band = generate("band", 1, 128)[0]
     assert band.diagonal(4).all() and not band.triu(5).any()

@@ -253,6 +253,11 @@ def test_equal_entries_cost_no_orthogonality(n, dtype):
 
 
 @pytest.mark.gpu
+def test_equal_entries_meet_the_gate_in_the_longest_sums():
+    assert_meets_gate(case(6000, SINGLE, GPU, ("householder_rank_ten",)))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["full", "reduced", "graded"])
 @pytest.mark.parametrize(("n", "lanes"), [(65, 1), (130, 4), (257, 1), (512, 1), (700, 4), (1153, 4)])
 def test_every_family_meets_the_gate_of_each_precision(n, lanes, precision):

@@ -3,15 +3,22 @@
 A panel is PANEL reflectors, the rows of V. With L the unit lower triangle of V V' and Y = inverse(L) V, the panel
 takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, or as wide as Z
 if that is less. V and Y are stored split (`split.py`), one after the other.
+
+A panel is only as orthogonal as V V' is right. A matrix with constant blocks gives reflectors with a few large entries
+and a long run of equal small ones, whose products all round the same way in a plain sum. So where that would show, V V'
+is summed CLOSELY.
 """
 
 import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.grading import has_grade
+from eigh_autotune.kernels.numbers import real_type
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import (
     SCALE,
+    add_closely,
+    add_gram_closely,
     add_product,
     load_split,
     product,
@@ -24,6 +31,7 @@ from eigh_autotune.kernels.state import Batch
 
 PANEL = tl.constexpr(128)
 HALF = tl.constexpr(64)
+PLAIN_SUMS = 1024  # Up to this n, plain sums in fp32 cost about half of the gate's orthogonality at most.
 
 
 @triton.jit
@@ -42,16 +50,43 @@ def _reflectors(A: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor,
 
 
 @triton.jit
-def _invert(gram: tl.tensor, COARSE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Inverse of the unit lower triangle, by doubling the size of the diagonal blocks that are inverted."""
-    i, j = tl.arange(0, HALF)[:, None], tl.arange(0, HALF)[None, :]
-    lower = tl.where(i > j, gram, 0.0)
-    inverse = tl.where(i == j, SCALE, tl.where(i ^ j == 1, -lower, 0.0))
-    for level in range(1, 6):
+def _double(
+    inverse: tl.tensor, lower: tl.tensor, apart: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, COARSE: tl.constexpr
+) -> tl.tensor:
+    """From the inverses of diagonal blocks of 2^FIRST rows to those of 2^END. `apart` is row xor column."""
+    for level in range(FIRST, END):
         known = split(inverse, COARSE)
-        between = split(tl.where((i ^ j) >> level == 1, lower, 0.0), COARSE)
+        between = split(tl.where(apart >> level == 1, lower, 0.0), COARSE)
         inverse -= product(split(product(known, between), COARSE), known)
-    return split(inverse, COARSE)
+    return inverse
+
+
+@triton.jit
+def _invert(gram: tl.tensor, COARSE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Inverse of the unit lower triangle, by doubling the size of the diagonal blocks that are inverted.
+
+    The first levels stay within blocks of 16 rows, and are multiplied as such.
+    """
+    i, j = tl.arange(0, HALF)[:, None], tl.arange(0, HALF)[None, :]
+    lower, block, k = tl.where(i > j, gram, 0.0), tl.arange(0, HALF // 16), tl.arange(0, 16)
+    on_diagonal, apart = block[:, None, None, None] == block[None, None, :, None], k[None, :, None] ^ k[None, None, :]
+    blocks = tl.sum(tl.where(on_diagonal, lower.reshape(HALF // 16, 16, HALF // 16, 16), 0.0), 2)
+    inverses = _double(tl.where(apart == 0, SCALE, tl.where(apart == 1, -blocks, 0.0)), blocks, apart, 1, 4, COARSE)
+    inverse = tl.where(on_diagonal, inverses[:, :, None, :], 0.0).reshape(HALF, HALF)
+    return split(_double(inverse, lower, i ^ j, 4, 6, COARSE), COARSE)
+
+
+@triton.jit
+def _close_overlaps(
+    V: tl.tensor, rows: tl.tensor, others: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros([HALF, HALF], real_type(V.dtype.element_ty))
+    rest = total
+    for first in range(0, width, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        theirs = transposed(load_split(V, others, columns, width))
+        total, rest = add_closely(load_split(V, rows, columns, width), theirs, total, rest)
+    return total + rest
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -62,9 +97,11 @@ def _factor(
     n: tl.tensor,
     N: tl.tensor,
     CHUNK: tl.constexpr,
+    WIDE: tl.constexpr,
     STAGES: tl.constexpr,
     COARSE: tl.constexpr,
     GRADED: tl.constexpr,
+    CLOSELY: tl.constexpr,
 ) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
@@ -75,21 +112,26 @@ def _factor(
     upper = tl.arange(0, HALF)
     for half in tl.static_range(2):
         rows = upper + half * HALF
-        own = tl.zeros([HALF, HALF], A.dtype.element_ty)
-        cross = own
+        zero = tl.zeros([HALF, HALF], A.dtype.element_ty)
+        own, cross, rest = zero, zero, zero
         for first in tl.range(0, width, CHUNK, num_stages=STAGES):
             columns = first + tl.arange(0, CHUNK)
             v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N), COARSE)
             store_split(V, rows, columns, width, v, None)
-            own = add_product(v, transposed(v), own)
-            if half == 1:
-                cross = add_product(v, transposed(load_split(V, upper, columns, width, COARSE)), cross)
-        inverse = _invert(own * (1.0 / SCALE), COARSE)
-        if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
-            carried = split(product(inverse, split(cross * (1.0 / SCALE), COARSE)), COARSE)
+            if CLOSELY:
+                own, rest = add_gram_closely(v, own, rest)
+            else:
+                own = add_product(v, transposed(v), own)
+                if half == 1:
+                    cross = add_product(v, transposed(load_split(V, upper, columns, width, COARSE)), cross)
+        inverse = _invert((own + 0.5 * (rest + rest.T) if CLOSELY else own) * (1.0 / SCALE), COARSE)
         tl.debug_barrier()
-        for done in range(0, width, CHUNK):
-            columns = width - CHUNK - done + tl.arange(0, CHUNK)
+        if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
+            if CLOSELY:  # The registers do not hold two such sums at once.
+                cross = _close_overlaps(V, rows, upper, width, WIDE)
+            carried = split(product(inverse, split(cross * (1.0 / SCALE), COARSE)), COARSE)
+        for done in range(0, width, WIDE):
+            columns = width - WIDE - done + tl.arange(0, WIDE)
             y = product(inverse, load_split(V, rows, columns, width, COARSE))
             if half == 1:
                 y -= product(carried, load_split(Y, upper, columns, width, COARSE))
@@ -97,16 +139,17 @@ def _factor(
 
 
 def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, graded: bool) -> None:
-    stages = schedule.hardware.stages(deep=not coarse)
     schedule.launch(
         _factor,
         (panel_count(batch), batch.size),
         *(batch.work, panels, batch.coarse, batch.n, batch.padded),
         CHUNK=64 if coarse else 128 // schedule.dtype.itemsize,
-        STAGES=stages,
+        WIDE=256 // schedule.dtype.itemsize,  # For the loops that read V ready split.
+        STAGES=schedule.hardware.stages(deep=not coarse),
         COARSE=coarse,
         GRADED=graded,
-        num_stages=stages,
+        CLOSELY=schedule.dtype.itemsize == 8 or (batch.n > PLAIN_SUMS and not schedule.reduced),
+        num_stages=schedule.hardware.stages(),
         num_warps=schedule.product_warps(),
     )
 

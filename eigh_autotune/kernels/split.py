@@ -64,18 +64,57 @@ def _product_shape(a: list[int], b: list[int]) -> list[int]:
 
 
 @triton.jit
+def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a b, in units of SCALE."""
+    return accumulate(a, b, tl.zeros(_product_shape(a[0].shape, b[0].shape), real_type(a[0].dtype))) * (1.0 / SCALE)
+
+
+@triton.jit
 def add_product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """As `accumulate`, but without its bias where that would matter."""
-    if len(a) == 1:
+    """total + a b, in units of SCALE^2. The product is summed by itself first, unless it is COARSE.
+
+    That avoids the bias of `accumulate`, and shortens the runs of equal terms that all round the same way.
+    """
+    if a[0].dtype == tl.float64:
+        # The compiler would fold a bare sum back into the product.
+        return tl.fma(accumulate(a, b, tl.zeros_like(total)), 1.0, total)
+    elif len(a) == 1:
         return accumulate(a, b, total)
     else:
         return total + accumulate(a, b, tl.zeros_like(total))
 
 
 @triton.jit
-def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """a b, in units of SCALE."""
-    return accumulate(a, b, tl.zeros(_product_shape(a[0].shape, b[0].shape), real_type(a[0].dtype))) * (1.0 / SCALE)
+def _leading(x: tl.tensor) -> tl.tensor:
+    """x rounded to a multiple of 2^-25 SCALE, in fp64."""
+    shift = tl.full([], 1.5 * 2.0**27 * SCALE, tl.float64)
+    return (x + shift) - shift
+
+
+@triton.jit
+def add_closely(a: tl.tuple, b: tl.tuple, total: tl.tensor, rest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Adds a b to `total` + `rest`, with errors that do not grow with the number of terms.
+
+    In fp64 the leading bits multiply and add exactly, for rows of a and columns of b no longer than 2. In fp32 `rest`
+    is Kahan's correction.
+    """
+    if total.dtype == tl.float64:
+        x, y = _leading(a[0]), _leading(b[0])
+        return accumulate((x,), (y,), total), accumulate((x,), (b[0] - y,), accumulate((a[0] - x,), b, rest))
+    else:
+        more = accumulate(a, b, rest)
+        rounded = total + more
+        return rounded, more - (rounded - total)
+
+
+@triton.jit
+def add_gram_closely(a: tl.tuple, total: tl.tensor, rest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`add_closely` for a a', where only the symmetric part of `rest` counts. That saves fp64 a product."""
+    if total.dtype == tl.float64:
+        x = _leading(a[0])
+        return accumulate((x,), (x.T,), total), accumulate((a[0] - x,), ((a[0] + x).T,), rest)
+    else:
+        return add_closely(a, transposed(a), total, rest)
 
 
 @triton.jit

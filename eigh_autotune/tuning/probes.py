@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import exact_values
-from eigh_autotune.families import FAMILIES, HARD, generate
+from eigh_autotune.families import FAMILIES, HARD, STRUCTURED, generate
 from eigh_autotune.problem import Problem
 
 # Large matrices get only the first few families, so those that break the most solvers lead.
-TELLING = (
-    *("dense(12)", "clustered", "dense(0)", "householder_rank_ten", "scattered"),
-    *("geometric", "rankdef", "ones_spiked", "rank_one", "tiny_and_huge", "ones_two_spikes"),
-)
+TELLING = ("dense(12)", "clustered", "dense(0)", "geometric", "rankdef", "ones_spiked", "rank_one", "tiny_and_huge")
 PROBED = tuple(dict.fromkeys([*TELLING, *HARD, *FAMILIES]))
+# Nothing checks a kernel's results later, so even the largest get these. Together they reach every stage's branches.
+FOR_KERNELS = (*TELLING[:3], "scattered", "householder_rank_ten")
+PROBED_IN_KERNELS = tuple(dict.fromkeys([*FOR_KERNELS, "ones_two_spikes", *PROBED, *STRUCTURED]))
 PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 22}
 FEWEST_PROBES, MOST_PER_FAMILY = 2, 4
-FEWEST_FOR_KERNELS = 5  # Nothing checks their results later, and it takes these to reach every branch.
 ON_HOST = 64  # Up to this n, probes take more launches than arithmetic, so the host is quicker.
 DISTINCT_ELEMENTS = 1 << 20  # A larger timing input repeats its first matrices.
 
@@ -36,9 +35,10 @@ def workplace(device: torch.device, n: int) -> torch.device:
 
 def probes(device: torch.device, dtype: torch.dtype, n: int, kernels: bool = False) -> Probes:
     """Hard and ordinary matrices with their exact eigenvalues: every family at small n, a few at the largest."""
-    count = max(PROBE_ELEMENTS[device.type] // n**2, FEWEST_FOR_KERNELS if kernels else FEWEST_PROBES)
+    count = max(PROBE_ELEMENTS[device.type] // n**2, len(FOR_KERNELS) if kernels else FEWEST_PROBES)
     each = min(max(count // (4 * len(PROBED)), 1), MOST_PER_FAMILY)
-    families = (generate(family, each, n, dtype=dtype, device=workplace(device, n)) for family in PROBED[:count])
+    names = (PROBED_IN_KERNELS if kernels else PROBED)[:count]
+    families = (generate(family, each, n, dtype=dtype, device=workplace(device, n)) for family in names)
     parts = [(matrices.cpu(), exact_values(matrices).cpu()) for matrices in families]
     return Probes(*map(torch.cat, zip(*parts, strict=True)))
 
