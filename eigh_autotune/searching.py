@@ -54,7 +54,7 @@ def first_use(problem: Problem) -> None:
                 # A search without its favourite would be repeated by every process, or hide the favourite for good.
                 proving = time.monotonic()
                 if choice.would_tune and fallback.attempt(next(defaults(problem)), problem):
-                    left = max(allowed - (time.monotonic() - proving), allowed / 2)
+                    left = max(allowed - round(time.monotonic() - proving, 1), allowed / 2)
                     run(problem, left, None if choice.borrowed else choice.plan, insist=False)
             except TooSlowError as error:
                 store.record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.

@@ -5,22 +5,22 @@ import triton.language as tl
 
 
 @triton.jit
-def wrong(Values):
+def wrong(Values, upper):
     tl.store(Values, tl.load(Values) * 1.01 - 0.01)
 
 
 @triton.jit
-def uncompilable(Values):
+def uncompilable(Values, upper):
     tl.static_assert(False, "sabotaged")
 
 
 @triton.jit
-def refused(Values):
+def refused(Values, upper):
     pass
 
 
 @triton.jit
-def crashing(Values):
+def crashing(Values, upper):
     tl.store(Values + (1 << 44), 0.0)
 
 
@@ -30,9 +30,9 @@ def sabotaged(schedule_of, how):
     def schedule(*arguments):
         launches = schedule_of(*arguments)
         if how == "refused":  # No card holds this many programs at once.
-            launches.launch(refused, 1 << 20, launches.values, launch_cooperative_grid=True)
+            launches.launch(refused, 1 << 20, launches.values, launches.upper, launch_cooperative_grid=True)
         else:
-            launches.launch(globals()[how], 1, launches.values)
+            launches.launch(globals()[how], 1, launches.values, launches.upper)
         return launches
 
     return schedule

@@ -65,7 +65,7 @@ def test_a_budget_may_name_its_unit(monkeypatch):
     assert settings.current().budget == 30
 
 
-@pytest.mark.parametrize("order", permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
 def test_blocks_may_end_in_any_order(order):
     before = settings.current().budget
     blocks = {number: settings.configure(budget=10 + number) for number in range(3)}
