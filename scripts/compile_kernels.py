@@ -1,8 +1,9 @@
 """Compiles every kernel for each supported architecture. Needs no GPU.
 
-    python scripts/compile_kernels.py [--arch 90]... [--jobs N]
+    python scripts/compile_kernels.py [--arch 90]... [--reductions] [--jobs N]
 
-Fails if a kernel does not compile or does not fit the card, or if a jit function of the package is never reached.
+Fails if a kernel does not compile or does not fit the card, if a reduction's step has gained spills, or if a jit
+function of the package is never reached.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from itertools import product
 from pkgutil import walk_packages
 from unittest import mock
 
+import spills
 import torch
 import triton
 from triton.runtime import JITFunction
@@ -66,7 +68,7 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
                 yield from ((each, problem) for each in Space(kind, problem, "", None).around(kind.default(problem)))
 
 
-def collect(capabilities: Iterable[int]) -> None:
+def collect(capabilities: Iterable[int], reductions: bool) -> None:
     with mock.patch.object(KernelSolver, "supports", return_value=True):  # As if the card were attached.
         for capability in capabilities:
             for solver, problem in settings(capability):
@@ -75,7 +77,7 @@ def collect(capabilities: Iterable[int]) -> None:
                         variant = Variant.of(launch, capability)
                         programs = launch.grid[0] if launch.settings.get("launch_cooperative_grid") else 0
                         _waiting[variant] = max(_waiting.get(variant, 0), programs)
-    _variants.extend(_waiting)
+    _variants.extend(variant for variant in _waiting if spills.is_watched(variant) or not reductions)
 
 
 def fault(index: int) -> str | None:
@@ -102,14 +104,13 @@ def fault(index: int) -> str | None:
     by_registers = REGISTERS // (32 * needs.num_warps * (needs.maxnreg or 255))
     if waiting > (room := min(by_shared, by_registers) * card.processors):
         return f"{waiting} programs wait for each other, and the card holds {room}"
-    return None
+    return spills.fault(variant, kernel) if spills.is_watched(variant) else None
 
 
 def never_reached(kernels: Iterable[JITFunction]) -> set[JITFunction]:
     """The package's jit functions that are neither among these kernels nor named, at any depth, by one of them."""
     found = walk_packages(eigh_autotune.__path__, "eigh_autotune.")
-    # `program` holds no kernel, and imports only under a CUDA build of torch.
-    modules = [import_module(each.name) for each in found if not each.name.endswith((".__main__", ".program"))]
+    modules = [import_module(each.name) for each in found if not each.name.endswith(".__main__")]
     left = {each for module in modules for each in vars(module).values() if isinstance(each, JITFunction)}
     waiting = list(kernels)
     while waiting:
@@ -127,14 +128,15 @@ def name_of(kernel: JITFunction) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arch", type=int, choices=CARDS, action="append", help="only this one; may be repeated")
+    parser.add_argument("--reductions", action="store_true", help="only the kernels whose spills are counted")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers at work at once")
     options = parser.parse_args()
     began = time.monotonic()
-    collect(options.arch or CARDS)
+    collect(options.arch or CARDS, options.reductions)
     counts = Counter(variant.capability for variant in _variants)
     print(f"Triton {triton.__version__}:", ", ".join(f"{n} for sm_{arch}" for arch, n in counts.items()), flush=True)
 
-    missed = never_reached(variant.kernel for variant in _variants)
+    missed = never_reached(variant.kernel for variant in _waiting)
     for name in sorted(map(name_of, missed)):
         print(f"FAILED {name}: no schedule here reaches it", flush=True)
     failures = len(missed)
