@@ -139,12 +139,14 @@ def _factor(
 
 
 def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, graded: bool) -> None:
+    chunk = 64 if coarse else 128 // schedule.dtype.itemsize
+    wide = 256 // schedule.dtype.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
     schedule.launch(
         _factor,
         (panel_count(batch), batch.size),
         *(batch.work, panels, batch.coarse, batch.n, batch.padded),
-        CHUNK=64 if coarse else 128 // schedule.dtype.itemsize,
-        WIDE=256 // schedule.dtype.itemsize,  # For the loops that read V ready split.
+        CHUNK=chunk,
+        WIDE=wide,
         STAGES=schedule.hardware.stages(deep=not coarse),
         COARSE=coarse,
         GRADED=graded,
