@@ -4,6 +4,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 from itertools import count
 from types import SimpleNamespace
 
@@ -80,19 +81,16 @@ class Driver:
 def driver(monkeypatch):
     from eigh_autotune.kernels import program
 
-    stand_in, loaded = Driver(), {}
+    stand_in = Driver()
     monkeypatch.setattr(triton.runtime.driver, "_active", stand_in)
-    monkeypatch.setattr(program, "_loaded", loaded)
+    monkeypatch.setattr(program, "_load", cache(program._load.__wrapped__))
     monkeypatch.setattr(program, "_side_stream", lambda *_: stand_in.stream(SIDE))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", stand_in.allocate)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stand_in.stream(MAIN))
     monkeypatch.setattr(Hardware, "of", lambda device: CARD)
-    yield stand_in
-    for kernel in loaded.values():
-        kernel.module = None  # No real driver must be asked to unload it.
-    gc.collect()
+    return stand_in
 
 
 def build(*lanes, size=4):
@@ -159,6 +157,9 @@ def test_threads_that_load_a_kernel_at_once_keep_it_loaded(driver):
     for program in programs:
         call(program)
     assert len(driver.events) == 2
+    del program, programs
+    gc.collect()
+    assert driver.unloaded == []  # A graph may have captured them.
 
 
 def test_the_digest_follows_the_machine_code(driver):
@@ -178,7 +179,11 @@ Variant.of(launch, 90).compile()
 """
 
 
-def test_a_process_that_compiled_gluon_ends_in_silence(monkeypatch, tmp_path):
+SOLVE = "import torch, eigh_autotune; eigh_autotune.eigh_ex(torch.ones(4, 65, 65, device='cuda'))"
+
+
+@pytest.mark.parametrize("program", [COMPILE, pytest.param(SOLVE, marks=pytest.mark.gpu)], ids=["compile", "solve"])
+def test_a_process_that_used_gluon_ends_in_silence(monkeypatch, tmp_path, program):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    process = start_python("-c", COMPILE)
+    process = start_python("-c", program)
     assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)

@@ -15,7 +15,7 @@ from eigh_autotune.kernels.eigenvalues import LEAF, LEAF_LEVELS
 from eigh_autotune.kernels.grading import has_grade
 from eigh_autotune.kernels.numbers import divide, real_type, word_type
 from eigh_autotune.kernels.releases import SPLITS_TWICE
-from eigh_autotune.kernels.schedule import Buffer, Schedule
+from eigh_autotune.kernels.schedule import Buffer, Lane, Schedule
 from eigh_autotune.kernels.split import SCALE, accumulate, load_split, part_type, product, row_start, split, store_split
 from eigh_autotune.kernels.state import Batch
 from eigh_autotune.kernels.tables import CAUCHY, FIELDS, NORM, ROOT, levels, load_pair, reals
@@ -149,20 +149,24 @@ def _merge(
 
 
 def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
-    """After each level of merges, yields the split vectors and the size of their groups. The last are in `work`."""
+    """After each level of merges, yields the split vectors and the size of their groups. The last are in `work`.
+
+    The side lane reads `work`, so only the leaves can run beside it, and only if they write to the other array.
+    """
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
     part = part_type(schedule.dtype)
     # The levels take turns with two arrays, so that the last one writes to `work`.
     arrays = (batch.parts, schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
     leaves = (tables, stride, arrays[(top - first) % 2], padded)
-    schedule.launch(
-        _leaves,
-        (padded // LEAF.value, size),
-        *leaves,
-        num_warps=schedule.product_warps(),
-        maxnreg=128 if part == torch.float16 else None,
-    )
+    with schedule.stage("eigenvectors", Lane.MAIN if (top - first) % 2 else Lane.JOINED):
+        schedule.launch(
+            _leaves,
+            (padded // LEAF.value, size),
+            *leaves,
+            num_warps=schedule.product_warps(),
+            maxnreg=128 if part == torch.float16 else None,
+        )
     for level in range(first, top):
         half = 1 << level
         tile = min(half, 128)  # Wide tiles share the cost of making U.

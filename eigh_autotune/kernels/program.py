@@ -8,7 +8,7 @@ no device memory between calls, so threads and streams can share it and a CUDA g
 import hashlib
 import os
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from operator import itemgetter
 from threading import get_ident
 from typing import Any
@@ -24,9 +24,6 @@ from eigh_autotune.kernels.schedule import Buffer, Lane, Parameter, Schedule
 from eigh_autotune.parallel import in_threads
 
 PARAMETERS = 5
-
-# Never emptied or overwritten. A kernel that is freed unloads its code, which a stream or a graph may still hold.
-_loaded: dict[tuple[Variant, torch.device], CompiledKernel] = {}
 
 
 class Program:
@@ -121,11 +118,12 @@ def _side_stream(index: int, thread: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-1)
 
 
+@cache
 def _load(variant: Variant, device: torch.device) -> CompiledKernel:
-    """Of threads that load a variant at once, all get the same copy."""
-    if (variant, device) in _loaded:
-        return _loaded[variant, device]
     kernel = variant.compile()
     with torch.cuda.device(device):
         _ = kernel.run  # Builds the launcher and loads the binary.
-    return _loaded.setdefault((variant, device), kernel)
+    # From Triton 3.8 on, a kernel that is freed unloads its module. A stream or a graph may still hold the code, and at
+    # exit the unloading raises. So it stays for the life of the process.
+    kernel.module = None
+    return kernel
