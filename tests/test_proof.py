@@ -4,6 +4,7 @@ On a GPU our real solvers are sabotaged. On the CPU a stand-in takes their place
 """
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -209,6 +210,15 @@ def test_a_cache_that_cannot_be_written_costs_a_proof_for_each_process(emulated,
         for batch in (3, 4):
             eigh(hermitian(batch, N))
     assert len(proofs) == 2
+
+
+def test_a_proof_takes_one_thread_of_the_host_and_gives_the_rest_back(emulated, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    seen = []
+    emulated.after = lambda *_: seen.append(torch.get_num_threads())
+    eigh_ex(hermitian(3, N))
+    assert (set(seen[:-1]), seen[-1]) == ({1}, 2)
 
 
 def spoil(chosen, change=lambda values, vectors, info: values.add_(1)):

@@ -52,13 +52,28 @@ def checked_errors(executor: Executor, given: Probes) -> Errors:
 @isolated()
 def kernel_errors(executor: Executor, given: Probes | None = None) -> Errors:
     """Of the very kernels that the executor runs, unaided. Less memory means fewer copies of each probe."""
-    device, dtype, batch, n, *_ = executor.problem
-    given = given or probes(device, dtype, n, kernels=True)
-    room = max(min(CROWD_ELEMENTS // n**2, CROWD), 1)
+    device, dtype, _, n, *_ = executor.problem
+    with _one_host_thread():
+        given = given or probes(device, dtype, n, kernels=True)
+        return _in_the_room_there_is(executor, given, max(min(CROWD_ELEMENTS // n**2, CROWD), 1))
+
+
+@contextmanager
+def _one_host_thread() -> Iterator[None]:
+    """Ranks on one host prove at the same moment. With a thread on every core each, they would crawl."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _in_the_room_there_is(executor: Executor, given: Probes, room: int) -> Errors:
     while True:
         try:
             groups = [Probes(*group) for group in zip(given.matrices.split(room), given.exact.split(room), strict=True)]
-            copies = max(min(batch, room) // len(groups[0].matrices), 1)
+            copies = max(min(executor.problem.batch, room) // len(groups[0].matrices), 1)
             return _worst([errors for group in groups for errors in _judge_copies(executor, group, copies)])
         except torch.OutOfMemoryError:
             if room == 1:
@@ -89,8 +104,9 @@ def _judge_copies(executor: Executor, given: Probes, copies: int) -> Iterator[Er
 
 def _solve(executor: Executor, matrices: Tensor, copies: int, upper: bool) -> Solution:
     """With NaN wherever the kernels must not read, and wherever they must write."""
-    unread = torch.ones(matrices.shape[1:], dtype=torch.bool).triu(1)
-    a = matrices.masked_fill(unread.T if upper else unread, math.nan).to(executor.problem.device).repeat(copies, 1, 1)
+    a = matrices.to(executor.problem.device).repeat(copies, 1, 1)
+    unread = a.new_ones(a.shape[1:], dtype=torch.bool).triu_(1)
+    a.masked_fill_(unread.T if upper else unread, math.nan)
     out = outputs(a, executor.problem.vectors)
     for part in out:
         if part is not None:
