@@ -8,15 +8,33 @@ from eigh_autotune.patching import patch
 from eigh_autotune.plan import Plan
 from eigh_autotune.planning import explain, tune
 from eigh_autotune.settings import configure
-from eigh_autotune.solvers import SOLVERS, Solver
+from eigh_autotune.solvers import (
+    SDC,
+    BlockJacobi,
+    CusolverSyev,
+    CusolverSyevj,
+    Jacobi,
+    JacobiCPU,
+    Solver,
+    Torch,
+    Tridiagonal,
+)
 from eigh_autotune.tuning import SearchError
 
 __all__ = [
+    "SDC",
+    "BlockJacobi",
+    "CusolverSyev",
+    "CusolverSyevj",
     "Explanation",
+    "Jacobi",
+    "JacobiCPU",
     "MissingPlanError",
     "Plan",
     "SearchError",
     "Solver",
+    "Torch",
+    "Tridiagonal",
     "configure",
     "eigh",
     "eigh_ex",
@@ -26,7 +44,3 @@ __all__ = [
     "patch",
     "tune",
 ]
-
-# Every solver class, such as `Tridiagonal`, from the one list of them.
-globals().update({solver.__name__: solver for solver in SOLVERS})
-__all__ += [solver.__name__ for solver in SOLVERS]

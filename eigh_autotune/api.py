@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from eigh_autotune import gradients, sharded
-from eigh_autotune.libraries import torch_eigh, torch_eigvalsh
+from eigh_autotune import gradients, sharded, torch_internals
 from eigh_autotune.ops import Result, decompose, is_off
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
+from eigh_autotune.solvers.torch_eigh import torch_eigh, torch_eigvalsh
 
 Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out  # type: ignore[attr-defined]
 
@@ -27,7 +25,7 @@ DTYPES = {
     torch.complex128: torch.float64,
 }
 TRIANGLES = ("L", "U", "l", "u")
-_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_TYPES = (Tensor, torch.nn.Parameter, *torch_internals.TRACING_TENSORS)
 _MISSING: Any = object()
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
+from eigh_autotune.solvers.results import ALL_COLUMNS, orthogonality_loss, probe_rows
 
 # The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
 FIRST_ORDER, SECOND_ORDER = 1 / 2, 1 / 8
-PROBES, POWERS = 4, 8
-ALL_COLUMNS = 48  # Up to this n, one full product costs less than several with probe vectors.
+POWERS = 8
 
 
 def review(a: Tensor, values: Tensor, vectors: Tensor, shift: Tensor, limits: Errors) -> tuple[Tensor, Tensor]:
@@ -52,32 +52,7 @@ def _two_norm(matrices: Tensor) -> Tensor:
     """Of nearly Hermitian matrices: a close upper bound for small ones, and the power method's estimate otherwise."""
     if matrices.shape[-1] <= ALL_COLUMNS:
         return torch.linalg.matrix_norm(matrices.mH @ matrices).sqrt()
-    rows = _probes(matrices)
+    rows = probe_rows(matrices)
     for _ in range(POWERS):
         previous, rows = rows, rows @ matrices
     return ratio(torch.linalg.vector_norm(rows, dim=2), torch.linalg.vector_norm(previous, dim=2)).amax(1)
-
-
-def orthogonality_loss(vectors: Tensor) -> Tensor:
-    """|Q'Q - I| of each matrix, or a close lower bound: probe vectors find the worst columns in O(n^2)."""
-    n, q = vectors.shape[-1], widen(vectors)
-    if n <= ALL_COLUMNS:
-        gram = q.mH @ q
-        gram.diagonal(0, 1, 2).sub_(1)
-        return one_norm(gram)
-    probes = _probes(q)
-    columns = _longest((probes @ q.mT).conj() @ q - probes)  # With the probes on the right, MKL is ten times slower.
-    gram = (q.gather(2, columns.expand(-1, n, -1)).mH @ q).mH
-    return one_norm(gram - (torch.arange(n, device=q.device)[:, None] == columns).to(q.dtype))
-
-
-def _longest(matrices: Tensor) -> Tensor:
-    """The indices of a few of the longest columns, (batch, 1, PROBES)."""
-    return matrices.abs().sum(1, keepdim=True).topk(PROBES, dim=2).indices
-
-
-def _probes(q: Tensor) -> Tensor:
-    """Hashed from their positions: no generator is drawn from, and a CUDA graph can capture it."""
-    batch, n, _ = q.shape
-    places = torch.arange(1, PROBES * n + 1, dtype=torch.float64, device=q.device)
-    return (places.sin() * 65537).cos().to(q.dtype).view(PROBES, n).expand(batch, -1, -1)

@@ -1,8 +1,7 @@
 """Solves a list on one process: stacks equal matrices into chunks, launches them all, and waits once."""
 
 import cmath
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import cycle
 from typing import NamedTuple
@@ -10,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eigh_autotune import api, dispatch, gradients, ops
+from eigh_autotune import api, dispatch, gradients, ops, torch_internals
 from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Accuracy, Problem, Solution
 from eigh_autotune.solvers import Solver
+from eigh_autotune.streams import forked
 
 CHUNK_BYTES = 2**30
 # A chunk up to this size leaves much of a GPU idle, so it shares the card with others. Larger ones stay on the caller's
@@ -145,7 +145,7 @@ def _solve_traceably(chunk: Chunk, request: Request) -> dict[int, Pair]:
     try:
         views = chunk.split(*api.eigh(chunk.stack(), request.UPLO, accuracy=request.accuracy, solver=request.solver))
     except torch.linalg.LinAlgError:
-        if not torch._C._are_functorch_transforms_active():  # Under `vmap` the data cannot be read.
+        if not torch_internals.transforms_are_active():  # Under `vmap` the data cannot be read.
             require_finite(chunk.members.values(), request)
         raise
     # Autograd saves the whole batch here, so a change to one view would spoil the gradients of the others.
@@ -181,7 +181,7 @@ def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list
     ]
     for device in {chunks[i].problem.device for i in small} if len(small) > 1 else ():
         main = torch.cuda.current_stream(device)
-        with _forked(main) as streams:
+        with forked(main, _side_streams(device)) as streams:
             for i, stream in zip((i for i in small if chunks[i].problem.device == device), cycle(streams)):
                 with torch.cuda.stream(stream):
                     solutions[i] = executors[i].launch(chunks[i].stack(), upper)
@@ -189,19 +189,6 @@ def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list
                     assert result is not None
                     result.record_stream(main)
     return [solutions.get(i) or executors[i].launch(chunk.stack(), upper) for i, chunk in enumerate(chunks)]
-
-
-@contextmanager
-def _forked(main: torch.cuda.Stream) -> Iterator[list[torch.cuda.Stream]]:
-    """Side streams that start after what `main` holds now, and that `main` waits for afterwards."""
-    streams = _side_streams(main.device)
-    for stream in streams:
-        stream.wait_stream(main)
-    try:
-        yield streams
-    finally:
-        for stream in streams:
-            main.wait_stream(stream)
 
 
 @cache

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eigh_autotune.accuracy import components, one_norm, power_of_two
 from eigh_autotune.problem import Info, Solution
+from eigh_autotune.solvers.results import sort_pairs
 
 PARKING_MARGIN = 1.125  # Times a bound on the spectrum: wide for a half-precision solver, yet the norm barely grows.
 
@@ -99,14 +100,6 @@ class Conditioned:
             vectors = column_major(rows.masked_fill_(broken[:, None, None], math.nan).mT)
         values = values.masked_fill_(broken[:, None], math.nan).contiguous()
         return Solution(values, vectors, info.masked_fill(broken, Info.NOT_FINITE))
-
-
-def sort_pairs(values: Tensor, vectors: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """By ascending value."""
-    if values.is_cpu and (values[:, 1:] >= values[:, :-1]).all():  # On a GPU, looking would mean waiting.
-        return values, vectors
-    values, ranking = values.sort(dim=1, stable=True)
-    return values, None if vectors is None else vectors.mT.gather(1, ranking[:, :, None].expand_as(vectors)).mT
 
 
 def column_major(vectors: Tensor) -> Tensor:

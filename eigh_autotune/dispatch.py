@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from eigh_autotune import fallback, log, process, proof, searching, settings, store
+from eigh_autotune import fallback, log, process, proof, searching, settings
 from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.explanation import Explanation
 from eigh_autotune.failures import KernelError
@@ -15,7 +15,7 @@ from eigh_autotune.plan import Choice, Key, Plan, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
-from eigh_autotune.store import Stored
+from eigh_autotune.store import ON_DISK, Store, Stored
 
 MOST_EXECUTORS = 1024
 
@@ -81,7 +81,7 @@ def tune(problem: Problem, budget: float | None = None, *, force: bool = False) 
         raise RuntimeError("cannot tune inside a CUDA graph capture: tune before it")
     with searching.turn(Key.of(problem), budget):
         known = None if force else own_plan(problem)
-        if known and not (known.plan.cut_short and known.source in ("memory", "cache")):
+        if known and not (known.source in ("memory", "cache") and (known.plan.cut_short or known.plan.unmet(problem))):
             return known.plan
         return searching.run(problem, budget, known.plan if known else None, insist=True)
 
@@ -90,7 +90,7 @@ def adopt(problem: Problem, plan: Plan) -> None:
     """Makes this process run a plan for the problem's key, even as a replica. For a plan that every rank adopts."""
     if plan.key != Key.of(problem) or plan.solver_for(problem) is None:
         raise ValueError(f"a plan measured on {plan.key.device} as {plan.key.stem} does not serve {describe(problem)}")
-    if next(store.find(plan.key), None) is None:
+    if next(Store.current().find(plan.key), None) is None:
         searching.save(plan)
     process.state.agreed[plan.key] = Stored(plan, "memory", None)
     process.remember(process.state.agreed[plan.key])
@@ -132,7 +132,7 @@ def _choose(problem: Problem, measure: bool) -> Explanation:
         searching.first_use(problem)
         choice = look_up(problem, fixed, measure)
     if choice.plan is None or choice.borrowed:
-        store.record_miss(problem)
+        Store.current().record_miss(problem)
         if settings.current().mode == "strict":
             raise MissingPlanError(
                 f"no plan for {describe(problem)}, and the mode (EIGH_AUTOTUNE_MODE) is strict: "
@@ -140,8 +140,10 @@ def _choose(problem: Problem, measure: bool) -> Explanation:
             )
         if choice.note in (FIXED_RULE, SPENT):
             log.once(logging.INFO, choice.note)
-    elif not fixed and choice.source in store.ON_DISK:
-        process.state.plans.setdefault(process.slot(choice.plan.key), Stored(choice.plan, choice.source, choice.path))
+    elif not fixed and choice.source in ON_DISK:
+        process.state.plans.setdefault(
+            (choice.plan.key, Store.current()), Stored(choice.plan, choice.source, choice.path)
+        )
     return choice
 
 

@@ -84,7 +84,7 @@ class Executor:
     def machine_code(self) -> str:
         """Compiles and loads a `KernelSolver`'s kernels, which are the same for every slice, and gives their digest."""
         assert isinstance(self._runner, KernelRunner)
-        return self._runner.program(_even_slice(self.problem.batch, self._slice)).digest()
+        return self._runner.launcher(_even_slice(self.problem.batch, self._slice)).digest()
 
     def finish(self, a: Tensor, upper: bool, solution: Solution) -> tuple[Tensor, Tensor | None]:
         """Waits for `launch`, raises for input that is not finite, and solves the failures again, in place."""

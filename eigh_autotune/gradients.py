@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
+from eigh_autotune import torch_internals
 from eigh_autotune.execution import is_capturing
 from eigh_autotune.products import matmul
 
@@ -20,7 +19,7 @@ def needed(a: Tensor) -> bool:
     """Whether reverse or forward mode is following `a`."""
     if a.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(a).tangent is not None
+    return torch_internals.may_have_tangents() and forward_ad.unpack_dual(a).tangent is not None
 
 
 def attach(a: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,11 +27,11 @@ def attach(a: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
 
     Autograd must not know `values` and `vectors` as views, or it would forbid changing the results in place.
     """
-    with enable_single_level_autograd_function():
-        return _Decomposition.apply(a, (values, vectors))  # type: ignore[attr-defined]
+    with torch_internals.single_level():
+        return _Decomposition.apply(a, (values, vectors))
 
 
-class _Decomposition(_SingleLevelFunction):
+class _Decomposition(torch_internals.SingleLevelFunction):
     """An autograd node and no more, like those of torch's own operators.
 
     It is no `torch.autograd.Function`, which takes `torch.func` transforms upon itself and so cannot run inside an
@@ -51,7 +50,7 @@ class _Decomposition(_SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
         values, vectors = ctx.saved_tensors
-        with forward_ad._set_fwd_grad_enabled(True):  # For an outer `torch.func.jvp`.
+        with torch_internals.set_forward_grad(True):  # For an outer `torch.func.jvp`.
             projected = matmul(vectors.mH, matmul(tangent, vectors))
             return projected.diagonal(0, -2, -1).real.clone(), matmul(vectors, _over_gaps(projected, values))
 
@@ -88,4 +87,4 @@ def _check_phase_invariance(projected: Tensor) -> None:
 
 def _readable(tensor: Tensor) -> bool:
     """False under tracing, `vmap` and graph capture."""
-    return not (torch._C._dispatch_isTensorSubclassLike(tensor) or is_capturing(tensor.device))
+    return not (torch_internals.is_subclass_like(tensor) or is_capturing(tensor.device))

@@ -1,4 +1,4 @@
-"""Tells the exceptions that the caller's program raises into a call from the call's own failures.
+"""Tells the exceptions that the caller's application raises into a call from the call's own failures.
 
 A signal handler runs on top of whatever the main thread is doing, so its exception, of any class, seems to come from a
 solver or a file. It says nothing about either, and belongs to the caller. So an `except` clause that goes on after an

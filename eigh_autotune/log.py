@@ -11,7 +11,7 @@ logger = logging.getLogger("eigh_autotune")
 
 
 class _UnlessHandled(logging.StreamHandler):
-    """Writes to standard error for as long as the program has no handler of its own."""
+    """Writes to standard error for as long as the application has no handler of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers and logger.propagate:

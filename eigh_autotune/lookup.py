@@ -5,7 +5,7 @@ from itertools import chain, repeat
 
 import torch
 
-from eigh_autotune import imports, log, process, settings, store
+from eigh_autotune import imports, log, process, settings
 from eigh_autotune.explanation import Explanation
 from eigh_autotune.failures import KernelError
 from eigh_autotune.interruptions import pass_on
@@ -13,7 +13,7 @@ from eigh_autotune.plan import Key, Plan, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
-from eigh_autotune.store import Stored
+from eigh_autotune.store import ON_DISK, READ_ONLY, Store, Stored
 
 CLOSE_N, CLOSE_BATCH = 1.5, 4  # A pinned or shipped plan within these factors makes a search needless.
 FARTHEST_N = 4  # Past this factor, a default is a better guess than another shape's winner.
@@ -37,13 +37,14 @@ def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
     if own := own_plan(problem, fixed, check):
         plan, source, path = own
         # A plan written since this process began is one that its peers are using too.
-        resume = may_tune and source == "cache" and plan.provisional and plan.created < process.state.started
+        resume = may_tune and source == "cache" and plan.created < process.state.started
+        resume = resume and (plan.provisional or bool(plan.unmet(problem)))
         note = "the next call goes on with the search" if resume else ""
         return Explanation(problem, plan.build(), source, plan, path, would_tune=resume, note=note)
 
     note = obstacle or "the next call tunes first"
-    nearby = store.nearest(key, store.READ_ONLY if fixed else store.ON_DISK, FARTHEST_N)
-    close = store.nearest(key, store.READ_ONLY, CLOSE_N, CLOSE_BATCH)
+    nearby = Store.current().nearest(key, READ_ONLY if fixed else ON_DISK, FARTHEST_N)
+    close = Store.current().nearest(key, READ_ONLY, CLOSE_N, CLOSE_BATCH)
     for (plan, source, path), is_close in chain(zip(close, repeat(True)), zip(nearby, repeat(False))):
         searches = may_tune and not is_close
         solver = plan.solver_for(problem)
@@ -62,7 +63,7 @@ def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
         return "mode is strict: a call raises"
     if config.mode not in (None, "tune"):
         return f"mode is {config.mode}: never tunes"
-    if store.is_too_short(key, budget):
+    if Store.current().is_too_short(key, budget):
         return TOO_SLOW
     if key in process.state.given_up:
         return process.state.given_up[key]
@@ -71,8 +72,8 @@ def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
 
 def own_plan(problem: Problem, fixed: bool = False, check: bool = True) -> Stored | None:
     key = Key.of(problem)
-    held = process.state.agreed.get(key) if fixed else process.state.plans.get(process.slot(key))
-    for stored in chain([held] if held else [], store.find(key, store.READ_ONLY if fixed else store.ON_DISK)):
+    held = process.state.agreed.get(key) if fixed else process.state.plans.get((key, Store.current()))
+    for stored in chain([held] if held else [], Store.current().find(key, READ_ONLY if fixed else ON_DISK)):
         solver = stored.plan.solver_for(problem)
         if solver is None:
             log.once(
@@ -91,7 +92,7 @@ def _is_sound(plan: Plan, solver: Solver, problem: Problem, check: bool) -> bool
     if isinstance(solver, KernelSolver) or not (plan.is_stale or plan.is_edited):
         return True
     subject, verdicts = (plan.key, plan.label), process.state.verdicts
-    if check and subject not in verdicts and store.verdict(*subject) != "":
+    if check and subject not in verdicts and Store.current().verdict(*subject) != "":
         imports.load("eigh_autotune.tuning.bench")
         from eigh_autotune.tuning import gate
         from eigh_autotune.tuning.bench import Bench
@@ -107,5 +108,5 @@ def _is_sound(plan: Plan, solver: Solver, problem: Problem, check: bool) -> bool
         if fault:
             log.logger.warning("ignoring the plan for %s, which fails its accuracy check: %s", describe(problem), fault)
         else:
-            store.record_verdict(*subject, fault)
+            Store.current().record_verdict(*subject, fault)
     return not verdicts.get(subject)

@@ -12,9 +12,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from eigh_autotune.interruptions import suppress
+from eigh_autotune.torch_internals import EXTENSION_FILE
 
 PAUSE_SOFT = 1  # omp_pause_resource_t: keeps the settings, such as the number of threads.
 FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/self/stat.
@@ -27,5 +26,5 @@ def dismiss_team_before_forks() -> None:
     with suppress(OSError, AttributeError):  # No /proc, or a torch without OpenMP 5.
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if not flags & FORKED_WITHOUT_EXEC:
-            pause = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all  # Of the library that torch is linked to.
+            pause = ctypes.CDLL(EXTENSION_FILE).omp_pause_resource_all  # Of the library that torch is linked to.
             os.register_at_fork(before=partial(pause, PAUSE_SOFT))

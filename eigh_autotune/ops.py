@@ -12,20 +12,18 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    _SetExcludeDispatchKeyGuard,
-)
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from eigh_autotune import dispatch, gradients, settings
+from eigh_autotune import dispatch, gradients, settings, torch_internals
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
 from eigh_autotune.solvers.preference import defaults
+from eigh_autotune.torch_internals import (
+    dispatch_mode_is_active,
+    function_mode_is_active,
+    jit_is_tracing,
+    transforms_are_active,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,10 +52,10 @@ def is_eager(a: Tensor) -> bool:
     return not (
         is_compiling()
         or (type(a) is not Tensor and type(a) is not torch.nn.Parameter)
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
+        or transforms_are_active()
+        or dispatch_mode_is_active()
+        or function_mode_is_active()
+        or jit_is_tracing()
     )
 
 
@@ -74,8 +72,8 @@ def refuse_capture() -> RuntimeError:
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """`torch.compiler.disable`, without its slow import in programs that never compile."""
-    disabled = torch._disable_dynamo(function)
+    """`torch.compiler.disable`, without its slow import in applications that never compile."""
+    disabled = torch_internals.disable_dynamo(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -158,12 +156,12 @@ def _kernel(
         return _allocate(a, upper, vectors, wait)
     # Under a dispatch mode, as in the first run of a compiled graph, torch stops resolving lazy conjugates and
     # negations, and `x + x.mH` would silently be `x + x.mT`.
-    with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
-    ):
+    with torch_internals.resolving_lazy_views():
         if wait and is_off():
-            (values, q), info = torch.ops.aten._linalg_eigh(a, "U" if upper else "L", vectors), None
+            given, info = (a.detach(), "U" if upper else "L"), None
+            values, q = (
+                torch.ops.aten.linalg_eigh(*given) if vectors else (torch.ops.aten.linalg_eigvalsh(*given), None)
+            )
         else:
             values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
     return (
@@ -176,8 +174,8 @@ def _kernel(
 @untraced
 def _autograd(a: Tensor, upper: bool, vectors: bool, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     # A compiled graph opens its dual level without telling `forward_ad`, so the tensor itself is asked.
-    differentiate = gradients.needed(a) or torch._unpack_dual(a, 0)[1] is not None
-    with torch._C._AutoDispatchBelowADInplaceOrView():
+    differentiate = gradients.needed(a) or torch_internals.unpack_dual(a, 0)[1] is not None
+    with torch_internals.below_autograd():
         values, q, info = _operator(a, upper, vectors or differentiate, *options)
     if not differentiate:
         return values, q, info

@@ -5,15 +5,15 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from eigh_autotune import plan_files, settings
+from eigh_autotune import plan_files
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Device, PlanError
 from eigh_autotune.text import printable
 
 
-def faults(device: Device | None = None) -> list[str]:
+def faults(folders: tuple[Path, ...], device: Device | None = None) -> list[str]:
     """A sentence for each pinned folder that holds no plan for the device, or for any if none is given."""
-    found = ((root, _fault(root, device)) for root in settings.current().plans)
+    found = ((root, _fault(root, device)) for root in folders)
     return [printable(f"the folder of pinned plans {root} {fault}") for root, fault in found if fault]
 
 

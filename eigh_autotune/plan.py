@@ -18,6 +18,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
+from eigh_autotune.solvers.preference import defaults
 
 FORMAT = 1
 
@@ -254,6 +255,13 @@ class Plan(Choice):
             with suppress(ValidationError):
                 solver = solver.model_validate(solver.default(problem).model_dump() | moved)
         return solver if solver.supports(problem) else None
+
+    def unmet(self, problem: Problem) -> list[str]:
+        """The likely solvers that support the problem and that the search never tried, such as a later release's."""
+        if not self.trials or self.is_edited:  # It is somebody's choice, and no search's.
+            return []
+        passed_over = {trial.solver for trial in self.trials} | {name for name in BY_NAME if BY_NAME[name].long_shot}
+        return [solver.name for solver in defaults(problem, without=passed_over)]
 
     def to_json(self) -> str:
         """One field a line, then one trial a line."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune import api, chunks, dispatch, distributed, ops, pinned, shapes, sharded
+from eigh_autotune import api, chunks, dispatch, distributed, ops, pinned, settings, shapes, sharded
 from eigh_autotune.explanation import Explanation
 from eigh_autotune.plan import Key
 from eigh_autotune.problem import Accuracy, Problem
@@ -76,7 +76,9 @@ def explain(
     explanation = dispatch.explain(_problem(A, dtype, device, vectors, accuracy), solver)
     if explanation.source in ("forced", "off"):
         return explanation
-    return replace(explanation, warnings=tuple(pinned.faults(Key.of(explanation.problem).device)))
+    return replace(
+        explanation, warnings=tuple(pinned.faults(settings.current().plans, Key.of(explanation.problem).device))
+    )
 
 
 def _problem(target: Any, dtype: torch.dtype | None, device: Device, vectors: bool, accuracy: Accuracy) -> Problem:

@@ -4,20 +4,19 @@ import os
 import threading
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path
 
-from eigh_autotune import openmp, settings
+from eigh_autotune import openmp
 from eigh_autotune.execution import Executor
 from eigh_autotune.failures import Failure
 from eigh_autotune.plan import Key, versions
 from eigh_autotune.problem import Problem
-from eigh_autotune.store import Stored
+from eigh_autotune.store import Store, Stored
 
 
 @dataclass
 class State:
     executors: dict[tuple, Executor] = field(default_factory=dict)
-    plans: dict[tuple[Key, Path, tuple[Path, ...]], Stored] = field(default_factory=dict)  # By `slot`.
+    plans: dict[tuple[Key, Store], Stored] = field(default_factory=dict)  # Other folders mean other plans.
     agreed: dict[Key, Stored] = field(default_factory=dict)  # The same on every rank, so replicas may use them.
     verdicts: dict[tuple[Key, str], str] = field(default_factory=dict)  # As `store.verdict` gives them.
     set_aside: dict[Problem, dict[str, str]] = field(default_factory=dict)  # Why solvers, by name, cannot be used.
@@ -32,14 +31,9 @@ class State:
 state = State()
 
 
-def slot(key: Key) -> tuple[Key, Path, tuple[Path, ...]]:
-    """Other folders mean other plans."""
-    return key, settings.current().cache, settings.current().plans
-
-
 def remember(stored: Stored) -> None:
     """Puts a plan first in the look-up, and drops the executors that were made without it."""
-    state.plans[slot(stored.plan.key)] = stored
+    state.plans[stored.plan.key, Store.current()] = stored
     forget_executors(stored.plan.key)
 
 

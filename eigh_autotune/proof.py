@@ -9,13 +9,14 @@ from contextlib import contextmanager
 
 import torch
 
-from eigh_autotune import imports, process, store
+from eigh_autotune import imports, process
 from eigh_autotune.execution import Executor, is_capturing
 from eigh_autotune.failures import Failure, KernelError, blame_kernels
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Choice, Key, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
+from eigh_autotune.store import Store
 
 
 def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) -> Executor:
@@ -28,10 +29,10 @@ def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) ->
         subject = Key.of(problem), f"{Choice.of(solver).label} {executor.machine_code()}"
         fault = process.state.verdicts.get(subject)
         if fault is None:
-            fault = store.verdict(*subject)
+            fault = Store.current().verdict(*subject)
         if fault is None:
             fault = _try_out(executor, subject)
-            store.record_verdict(*subject, fault)
+            Store.current().record_verdict(*subject, fault)
         process.state.verdicts[subject] = fault
         if fault:
             raise KernelError.of(Failure.PROVING, fault)
@@ -58,7 +59,7 @@ def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
                 wait(problem.device)
             except RuntimeError as crash:
                 pass_on(crash)
-                store.record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
+                Store.current().record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
                 raise RuntimeError(
                     f"eigh_autotune's kernels for {describe(problem)} crashed the device during their proof, and this "
                     "process cannot use it again. The next one will leave them out, if the cache can be written."
@@ -74,7 +75,7 @@ def wait(device: torch.device) -> None:
 
 @contextmanager
 def _may_wait(device: torch.device) -> Iterator[None]:
-    """A program that has torch forbid waiting means its warm calls."""
+    """An application that has torch forbid waiting means its warm calls."""
     mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     if mode:
         torch.cuda.set_sync_debug_mode(0)

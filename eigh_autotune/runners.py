@@ -74,13 +74,13 @@ _host_info = _HostInfo()
 
 
 class KernelRunner:
-    """Allocates the outputs and queues the solver's program; the kernels do the rest."""
+    """Allocates the outputs and queues the solver's launcher; the kernels do the rest."""
 
     def __init__(self, solver: KernelSolver, problem: Problem) -> None:
         self._solver = solver
         self._problem = problem
         self.largest = min(problem.batch, solver.largest_batch(problem))
-        self.program = lru_cache(maxsize=8)(partial(solver.program, problem))  # For a slice of some size.
+        self.launcher = lru_cache(maxsize=8)(partial(solver.launcher, problem))  # For a slice of some size.
         self._all_solved = bytes(4 * min(problem.batch, HOST_INFO_BATCH))
         self._all_pending = b"\xff" * len(self._all_solved)
 
@@ -90,7 +90,7 @@ class KernelRunner:
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         if out is None:
             out = outputs(a, self._problem.vectors)
-        self.program(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
+        self.launcher(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
         return out
 
     def solve_and_wait(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -105,13 +105,13 @@ class KernelRunner:
             info = _host_info.allocate()
         watched = _host_info.bytes[: 4 * batch]
         watched[:] = self._all_pending
-        program = self.program(batch)
+        launcher = self.launcher(batch)
         skip = 3 - a.dim()
-        values = program.empty((batch, n)[skip:], (n, 1)[skip:])
-        vectors = program.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:]) if wants_vectors else None
+        values = launcher.empty((batch, n)[skip:], (n, 1)[skip:])
+        vectors = launcher.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:]) if wants_vectors else None
         solved = False
         try:
-            program(*_row_major(a, upper), values, vectors, info)
+            launcher(*_row_major(a, upper), values, vectors, info)
             deadline = perf_counter() + WATCH_SECONDS
             while not solved and perf_counter() < deadline:
                 solved = watched.tobytes() == self._all_solved

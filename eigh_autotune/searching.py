@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from eigh_autotune import fallback, imports, log, process, settings, store
+from eigh_autotune import fallback, imports, log, process, settings
 from eigh_autotune.explanation import timing
 from eigh_autotune.interruptions import pass_on
 from eigh_autotune.lookup import look_up
 from eigh_autotune.plan import Key, Plan, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers.preference import defaults
-from eigh_autotune.store import Stored
+from eigh_autotune.store import Store, Stored
 from eigh_autotune.tuning import SearchError, TooSlowError
 
 GRACE = 40.0  # Seconds past its budget that another's search is waited for: its first candidate may be compiling.
@@ -30,7 +30,7 @@ def turn(key: Key, budget: float) -> Iterator[None]:
         if not searching.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise TimeoutError(f"another thread has been tuning for over {timeout:.0f} s")
         stack.callback(searching.release)
-        stack.enter_context(store.lock(key, max(0.0, deadline - time.monotonic())))
+        stack.enter_context(Store.current().lock(key, max(0.0, deadline - time.monotonic())))
         yield
 
 
@@ -57,7 +57,7 @@ def first_use(problem: Problem) -> None:
                     left = max(allowed - round(time.monotonic() - proving, 1), allowed / 2)
                     run(problem, left, None if choice.borrowed else choice.plan, insist=False)
             except TooSlowError as error:
-                store.record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.
+                Store.current().record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.
                 give_up(error)
             except Exception as error:  # The caller asked for a solve, which needs no search.
                 pass_on(error)
@@ -79,7 +79,9 @@ def run(problem: Problem, budget: float, previous: Plan | None, insist: bool) ->
     verb = "resuming the search for" if previous else "tuning"
     log.logger.info("%s %s, for up to %.3g s", verb, describe(problem), budget)
     with progress_bar(budget) as progress:
-        plan = search(problem, budget, seeds=store.seeds(problem), previous=previous, progress=progress, insist=insist)
+        plan = search(
+            problem, budget, seeds=Store.current().seeds(problem), previous=previous, progress=progress, insist=insist
+        )
     if problem.device.type == "cuda":
         torch.cuda.empty_cache()  # The losers' workspaces.
     stored = save(plan)
@@ -92,7 +94,7 @@ def run(problem: Problem, budget: float, previous: Plan | None, insist: bool) ->
 def save(plan: Plan) -> Stored:
     """In the cache, or else in memory alone."""
     try:
-        return Stored(plan, "cache", store.write(plan))
+        return Stored(plan, "cache", Store.current().write(plan))
     except OSError as error:
         pass_on(error)
         cache = settings.current().cache

@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 
-from eigh_autotune import accuracy, configure, dispatch, eigh, explain, settings, store
+from eigh_autotune import accuracy, configure, dispatch, eigh, explain, settings
 from eigh_autotune.benchmark import clock
 from eigh_autotune.execution import Executor
 from eigh_autotune.families import STRUCTURED, generate
@@ -32,6 +32,7 @@ from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Info, Problem
 from eigh_autotune.runners import outputs
 from eigh_autotune.solvers import Jacobi, Tridiagonal
+from eigh_autotune.store import Store, listing_of
 
 Rows = Iterator[dict[str, Any]]
 Options = argparse.Namespace
@@ -43,7 +44,7 @@ from eigh_autotune.benchmark import clock
 
 batch, n, dtype, device = sys.argv[1:]
 a = torch.randn(int(batch), int(n), int(n), dtype=getattr(torch, dtype), device=device)  # Loads nothing for the proof.
-seconds = clock.seconds(eigh_autotune.eigh, a, a.device)
+seconds = clock.seconds(lambda: eigh_autotune.eigh(a), a.device)
 optuna, used = "optuna" in sys.modules, eigh_autotune.explain(a)
 facts = dict(seconds=seconds, solver=used.solver.name, source=used.source, borrowed=used.borrowed, optuna=optuna)
 if used.source == "cache":
@@ -60,7 +61,7 @@ def in_turns(calls: list[Callable[[], object]], device: torch.device, allowance:
     deadline = time.perf_counter() + allowance
     while len(turns[0][1]) < 3 or time.perf_counter() < deadline:
         for call, samples in turns[:: -1 if len(turns[0][1]) % 2 else 1]:
-            samples.append(clock.seconds(lambda run: run(), call, device))
+            samples.append(clock.seconds(call, device))
     return [median(samples) for _, samples in turns]
 
 
@@ -153,7 +154,7 @@ def first_use(options: Options) -> Rows:
         variables = {"TRITON_CACHE_DIR": kernels, "EIGH_AUTOTUNE_CACHE": cache, "EIGH_AUTOTUNE_MODE": "tune"}
         for process in "first", "second":
             facts = in_new_process(options, 48, 200, "float64", **variables)
-            yield {"process": process, **facts, "plans_written": len(store.listing_of(Path(cache), "cache"))}
+            yield {"process": process, **facts, "plans_written": len(listing_of(Path(cache), "cache"))}
 
 
 def search_quality(options: Options) -> Rows:
@@ -164,7 +165,9 @@ def search_quality(options: Options) -> Rows:
     for batch, n in [(10, 300), (100, 48), (24, 100), (300, 12), (3, 700)][: options.limit]:
         a = matrices(options, batch, n)
         problem = explain(a).problem
-        plans = [search(problem, factor * budget, seeds=store.seeds(problem), insist=False) for factor in (1, 10)]
+        plans = [
+            search(problem, factor * budget, seeds=Store.current().seeds(problem), insist=False) for factor in (1, 10)
+        ]
         times = in_turns(
             [partial(Executor(plan.build(), problem, plan.diagonal_shortcut), a) for plan in plans], a.device
         )
@@ -195,7 +198,7 @@ def structured(options: Options) -> Rows:
 
 def memcheck_cases(options: Options) -> Rows:
     """Every kernel on small, awkward input. All else is done on the CPU, to spare the sanitizer torch's kernels."""
-    from eigh_autotune.kernels.program import Program
+    from eigh_autotune.kernels.program import Launcher
 
     device, families = options.device, ("dense(0)", "scattered", "dense(0)")
     if device.type != "cuda":
@@ -220,7 +223,7 @@ def memcheck_cases(options: Options) -> Rows:
     solver = Tridiagonal.default(problem)
     cases.append((solver, problem, solver.schedule(problem, card)))
     with ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda case: Program(case[-1], device), cases))
+        programs = list(pool.map(lambda case: Launcher(case[-1], device), cases))
 
     for index, ((solver, problem, schedule), program) in enumerate(zip(cases, programs, strict=True)):
         a = torch.cat([generate(family, 1, problem.n, dtype=problem.dtype) for family in families])

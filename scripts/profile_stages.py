@@ -21,6 +21,7 @@ from eigh_autotune.families import generate
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Tridiagonal
+from eigh_autotune.solvers.tridiagonal import ADAPTIVE
 
 RUNS = 3
 GPU = torch.device("cuda", 0)
@@ -60,7 +61,7 @@ def floors(problem: Problem) -> dict[str, float]:
     entry = seconds_of(torch.add, torch.float64) / (16 * SIDE**2) * dtype.itemsize  # Read or written.
     plain = seconds_of(torch.mm, dtype) / SIDE**3  # A multiplication and an addition.
     tensor = 3 * seconds_of(torch.mm, torch.float16) / SIDE**3 if dtype == torch.float32 else plain
-    coarse = Tridiagonal.default(problem).precision == "graded"
+    coarse = Tridiagonal.default(problem).precision == ADAPTIVE
     tensor, stored = (tensor / 3, entry / 2) if coarse else (tensor, entry)
     each = {
         "conditioning": n**2 * entry,

@@ -15,10 +15,10 @@ from typing import Annotated
 import torch
 import typer
 
-from eigh_autotune import store
 from eigh_autotune.benchmark.suites import SUITES
 from eigh_autotune.cli import options, output, tune
 from eigh_autotune.problem import Accuracy, Problem
+from eigh_autotune.store import Store
 from eigh_autotune.tuning.offline import one_per_key
 
 # A shipped plan also serves shapes within 1.5x in n and 4x in batch, so these steps leave no gap.
@@ -61,7 +61,7 @@ def weighted_problems(device: torch.device) -> dict[Problem, int]:
 def main(
     folder: Annotated[
         Path, typer.Option("--out", file_okay=False, help="Where the card's folder goes.")
-    ] = store.SHIPPED,
+    ] = Store.shipped,
     budget: Annotated[float, typer.Option(min=SHORTEST_BUDGET, help="The most seconds for one key.")] = 20.0,
     seconds: Annotated[
         float, typer.Option(min=1, help="Share this time among the keys, and stop when it is up.")

@@ -88,8 +88,8 @@ def assert_unaided(inputs, solution, limits=None):
 
 def launched(schedule, a, vectors=True):
     """What the kernels alone make of the lower triangles, on a GPU."""
-    from eigh_autotune.kernels.program import Program
+    from eigh_autotune.kernels.program import Launcher
 
     solution = outputs(a, vectors)
-    Program(schedule, a.device)(a, False, *solution)
+    Launcher(schedule, a.device)(a, False, *solution)
     return solution

@@ -35,14 +35,14 @@ def _start():
     from triton.runtime import interpreter
     from triton.runtime.interpreter import _interpreter as memory
 
-    from eigh_autotune.kernels import grading, numbers
+    from eigh_autotune.kernels import coarse, numbers
 
     # The interpreter has neither inline PTX nor libdevice.
     numbers.rough_inverse = lambda x: 1.0 / x
     numbers.libdevice.fast_dividef = lambda a, b: a / b
 
     # It takes a constant plus a tensor for a constant, and Triton 3.9 then refuses that in `sqrt`.
-    grading.ROUNDINGS = grading.ROUNDINGS.value
+    coarse.ROUNDINGS = coarse.ROUNDINGS.value
 
     # It broadcasts a comparison of scalars in the type of the operands, and Triton 3.9 then refuses that as a mask.
     load, store = memory.load, memory.store

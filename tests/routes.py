@@ -13,11 +13,12 @@ from unittest import mock
 
 import torch
 from interface import assert_decomposes, hermitian
-from stand_ins import make_plan
+from stand_ins import make_plan, store
 
-from eigh_autotune import configure, dispatch, eigh, eigh_ex, eigh_many, eigvalsh, store
+from eigh_autotune import configure, dispatch, eigh, eigh_ex, eigh_many, eigvalsh
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers.preference import defaults
+from eigh_autotune.store import Store
 
 CALLS = {
     "eigh": lambda a: [(a, *eigh(a))],
@@ -56,7 +57,7 @@ def take(route, device, n, folder):
     planned = problem._replace(batch={"close": 6, "far": 600}.get(plans, problem.batch))
     dispatch.reset()
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(store, "SHIPPED", folder / "shipped"))
+        stack.enter_context(mock.patch.object(Store, "shipped", folder / "shipped"))
         configure(cache=folder / "cache", mode=None if mode == "replica" else mode, budget=0.3)
         if plans != "none":
             changes = {"versions": {"torch": "2.0.0"}} if plans == "stale" else {}

@@ -29,10 +29,11 @@ def sabotaged(schedule_of, how):
 
     def schedule(*arguments):
         launches = schedule_of(*arguments)
+        _, upper, values, *_ = launches.parameters
         if how == "refused":  # No card holds this many programs at once.
-            launches.launch(refused, 1 << 20, launches.values, launches.upper, launch_cooperative_grid=True)
+            launches.launch(refused, 1 << 20, values, upper, launch_cooperative_grid=True)
         else:
-            launches.launch(globals()[how], 1, launches.values, launches.upper)
+            launches.launch(globals()[how], 1, values, upper)
         return launches
 
     return schedule

@@ -8,14 +8,15 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field
 
-from eigh_autotune import runners
+from eigh_autotune import plan_files, runners
 from eigh_autotune.accuracy import Errors, measure, promise
 from eigh_autotune.execution import Executor
 from eigh_autotune.families import generate
-from eigh_autotune.plan import Choice, Key, Plan, versions
+from eigh_autotune.plan import Baseline, Choice, Key, Plan, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import BY_NAME, KernelSolver, TensorSolver
 from eigh_autotune.solvers.torch_eigh import Torch
+from eigh_autotune.store import Store
 from eigh_autotune.tuning.bench import Timing
 
 CPU = torch.device("cpu")
@@ -113,12 +114,31 @@ class Iterative(StandIn):
         )
 
 
+class CurrentStore:
+    """The store of the settings in force whenever it is used. `write` can name another folder."""
+
+    def __getattr__(self, name):
+        return getattr(Store.current(), name)
+
+    def write(self, plan, folder=None):
+        return (Store(folder) if folder else Store.current()).write(plan)
+
+    read = staticmethod(plan_files.read)
+
+
+store = CurrentStore()
+
+
 class Emulated(KernelSolver):
     """LAPACK behind the interface of a kernel program, on the CPU. It needs `emulate_kernels`."""
 
     name: Literal["emulated"] = "emulated"
     after: ClassVar = None
     code: ClassVar[str] = "first"
+
+    @classmethod
+    def preference(cls, problem):
+        return 0
 
     def supports(self, problem):
         return True
@@ -129,7 +149,7 @@ class Emulated(KernelSolver):
     def schedule(self, problem, hardware, size=None):
         raise AssertionError("the program is replaced")
 
-    def program(self, problem, size=None):
+    def launcher(self, problem, size=None):
         def run(a, upper, values, vectors, info):
             if a.dim() == 2:
                 a, values, vectors = a[None], values[None], None if vectors is None else vectors[None]
@@ -168,11 +188,13 @@ class ModelBench:
     def fit(self, problem, solver, limit):
         return self.time(problem, solver, limit)
 
-    def time(self, problem, solver, limit, bare=False):
-        if not bare:
-            self.timed.append(solver)
-            self.now += self.cost
+    def time(self, problem, solver, limit):
+        self.timed.append(solver)
+        self.now += self.cost
         return Timing(self.seconds(solver), problem.batch, problem.n)
+
+    def baseline(self, problem, limit):
+        return Baseline(solver="torch", milliseconds=1e3 * self.seconds(Torch()))
 
     def errors(self, problem, solver):
         self.gated.append(solver)

@@ -5,10 +5,10 @@ from typing import Literal, get_args
 
 import pytest
 import torch
-from stand_ins import Tiled, make_plan, shape, use_solvers
+from stand_ins import Tiled, make_plan, shape, store, use_solvers
 from test_cli import Page, invoke
 
-from eigh_autotune import CusolverSyev, Torch, Tridiagonal, dispatch, store
+from eigh_autotune import CusolverSyev, Torch, Tridiagonal, dispatch
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.plan import Choice
 

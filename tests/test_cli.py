@@ -10,13 +10,14 @@ import torch
 import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_ins import store
 from typer.testing import CliRunner
 
 import eigh_autotune
-from eigh_autotune import store
 from eigh_autotune.benchmark.suites import SUITES
 from eigh_autotune.cli import app, options, output
 from eigh_autotune.plan import Key
+from eigh_autotune.store import listing_of
 
 CPU = torch.device("cpu")
 
@@ -226,7 +227,7 @@ def test_clear_spares_pinned_plans_and_other_files(plans, tuned):
         assert "Removed 2 plans" in invoke("clear").stdout
     assert not plans.exists() and not journal.exists()
     assert notes.read_text() == "mine"
-    assert len(store.listing_of(tuned)) == 2
+    assert len(listing_of(tuned)) == 2
 
 
 class Page(HTMLParser):

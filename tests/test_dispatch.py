@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from stand_ins import CPU, Tiled, assert_solves, make_plan, shape, use_solvers
+from stand_ins import CPU, Tiled, assert_solves, make_plan, shape, store, use_solvers
 
-from eigh_autotune import dispatch, eigh, process, searching, settings, store
+from eigh_autotune import dispatch, eigh, process, searching, settings
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.plan import Key
 from eigh_autotune.solvers.torch_eigh import Torch
+from eigh_autotune.store import Store
 from eigh_autotune.tuning import SearchError, TooSlowError
 from eigh_autotune.tuning import search as search_module
 from eigh_autotune.tuning.bench import Bench
@@ -27,8 +28,8 @@ OLD_LIBRARIES = {"torch": "2.0.0"}
 
 @pytest.fixture(autouse=True)
 def shipped(monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
-    return store.SHIPPED
+    monkeypatch.setattr(Store, "shipped", tmp_path / "shipped")
+    return Store.shipped
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_one_search_serves_a_bucket_and_a_warm_hit_touches_nothing(searches, mon
     first = dispatch.executor(shape(5))
     assert first.solver == dispatch.executor(shape(8)).solver == TUNED
     assert len(searches) == 1
-    monkeypatch.setattr(dispatch, "store", None)
+    monkeypatch.setattr(dispatch, "Store", None)
     monkeypatch.setattr(dispatch, "Key", None)
     monkeypatch.setattr(dispatch, "look_up", None)
     assert dispatch.executor(shape(5)) is first
@@ -186,6 +187,16 @@ def test_only_the_users_own_provisional_plan_is_resumed(searches, shipped):
     assert searches == []
     dispatch.executor(shape())
     assert [call.previous for call in searches] == [plan]
+
+
+@pytest.mark.parametrize(("source", "n", "resumes"), [("cache", 6, True), ("cache", 50, False), ("pinned", 6, False)])
+def test_a_cached_plan_goes_on_for_a_solver_that_it_never_met(searches, tmp_path, source, n, resumes):
+    trial = make_plan(shape()).model_dump(include={"solver", "revision", "knobs", "errors"}) | {"outcome": "timed"}
+    store.write(plan := make_plan(shape(n=n), trials=[trial]), tmp_path / "pinned" if source == "pinned" else None)
+    settings.configure(plans=tmp_path / "pinned" if source == "pinned" else None)
+    assert dispatch.explain(shape(n=n)).would_tune == resumes
+    assert dispatch.executor(shape(n=n)).solver == (TUNED if resumes else Torch())
+    assert [call.previous for call in searches] == [plan] * resumes
 
 
 def test_unmoved_knobs_wait_for_tune_and_pause_no_later_process(searches):

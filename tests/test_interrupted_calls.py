@@ -10,9 +10,9 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
-from stand_ins import make_plan, shape
+from stand_ins import make_plan, shape, store
 
-from eigh_autotune import eigh, eigh_many, log, process, store
+from eigh_autotune import eigh, eigh_many, log, process
 from eigh_autotune.solvers.torch_eigh import Torch
 from eigh_autotune.tuning.bench import Bench
 

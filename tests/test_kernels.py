@@ -11,7 +11,7 @@ from interpreter import interpreter, new_process
 
 from eigh_autotune.accuracy import gate
 from eigh_autotune.families import HARD, STRUCTURED, generate
-from eigh_autotune.kernels.schedule import Hardware
+from eigh_autotune.kernels.schedule import Hardware, Schedule
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers import BY_NAME, Jacobi, KernelSolver, Tridiagonal
 from eigh_autotune.solvers.tridiagonal import FUSED, LARGEST
@@ -117,6 +117,15 @@ def test_workspace_follows_the_input(problem, hardware):
     assert schedule_of(problem._replace(batch=10 * problem.batch), hardware).workspace <= 11 * workspace
 
 
+def test_a_stages_scratch_is_given_to_the_next_and_other_room_is_not():
+    schedule = Schedule(torch.complex64, Hardware(90, 132, 227 * 1024))
+    kept = schedule.reserve(schedule.storage, 64)
+    with schedule.scratch():
+        first = schedule.reserve(schedule.real, 256)
+    second = schedule.reserve(schedule.word, 64)
+    assert (kept.offset, first.offset, second.offset, schedule.workspace) == (0, 512, 512, 1536)
+
+
 @pytest.mark.parametrize("kind", KERNELS)
 @pytest.mark.parametrize("n", [2, 3, 8, 15])
 def test_padding_does_not_multiply_the_memory_of_many_tiny_matrices(kind, n):
@@ -215,7 +224,8 @@ def test_lower_precisions_are_for_the_fast_tier_alone(monkeypatch, dtype, n, pre
     assert reduced.supports(fast) and not reduced.supports(full)
     settings = Space(Tridiagonal, full, "knobs", None).around(Tridiagonal.default(full))
     assert {each.precision for each in (Tridiagonal(), Tridiagonal.default(full), *settings)} == {"full"}
-    assert reduced.schedule(fast, Hardware(90, 132, 227 * 1024)).reduced == (dtype == SINGLE and n > FUSED)
+    launches = reduced.schedule(fast, Hardware(90, 132, 227 * 1024)).launches
+    assert any(launch.settings.get("REDUCED") for launch in launches) == (dtype == SINGLE and n > FUSED)
 
 
 def assert_meets_gate(inputs, solver=None, accuracy="full", vectors=True, **hardware):

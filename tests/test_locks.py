@@ -5,11 +5,12 @@ import fcntl
 import os
 
 import pytest
-from stand_ins import assert_solves, shape, use_solvers
+from stand_ins import assert_solves, shape, store, use_solvers
 from test_offline import Local, tune
 
-from eigh_autotune import dispatch, searching, store
+from eigh_autotune import dispatch, searching
 from eigh_autotune.plan import Key
+from eigh_autotune.store import listing_of
 
 
 @pytest.fixture(autouse=True, params=["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
@@ -40,4 +41,4 @@ def test_searches_that_cannot_take_turns_share_no_journal(tmp_path):
         tmp_path, Local(), budget=0.1, progress=lambda *_: journals.append([*tmp_path.glob("*/*.journal")])
     )
     assert journals and not any(journals)
-    assert [stored.plan for stored in store.listing_of(tmp_path)] == [outcome.plan]
+    assert [stored.plan for stored in listing_of(tmp_path)] == [outcome.plan]

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from stand_ins import store
 
-from eigh_autotune import SDC, BlockJacobi, settings, store
+from eigh_autotune import SDC, BlockJacobi, settings
 from eigh_autotune.plan import Key
 from eigh_autotune.problem import Problem
+from eigh_autotune.store import listing_of
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.bench import Bench
 from eigh_autotune.tuning.worker import Worker, WorkerError, WorkerLost
@@ -88,7 +90,7 @@ def test_a_crash_and_a_lack_of_memory_cost_one_trial_each(tmp_path):
     reasons = {trial.solver: trial.reason for trial in outcome.plan.trials if trial.outcome == "failed"}
     assert "crashed" in reasons["sdc"]
     assert "OutOfMemoryError" in reasons["block_jacobi"]
-    assert [stored.plan for stored in store.listing_of(tmp_path)] == [outcome.plan]
+    assert [stored.plan for stored in listing_of(tmp_path)] == [outcome.plan]
 
 
 def test_time_lost_to_a_hang_is_given_back(tmp_path, monkeypatch):
@@ -173,4 +175,4 @@ def test_ctrl_c_keeps_finished_plans(tmp_path):
     assert "8x12" in table
     assert "resumes" in rest
     assert "Traceback" not in rest
-    assert 12 in [stored.plan.key.n for stored in store.listing_of(tmp_path)]
+    assert 12 in [stored.plan.key.n for stored in listing_of(tmp_path)]

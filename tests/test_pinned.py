@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from stand_ins import make_plan, shape
+from stand_ins import make_plan, shape, store
 from test_cli import invoke
 
-from eigh_autotune import configure, eigh, explain, store
+from eigh_autotune import configure, eigh, explain
 from eigh_autotune.plan import Key
 
 

@@ -11,13 +11,14 @@ import torch
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from stand_ins import CPU, assert_solves, make_plan, shape, use_solvers
+from stand_ins import CPU, assert_solves, make_plan, shape, store, use_solvers
 
-from eigh_autotune import dispatch, settings, store
+from eigh_autotune import dispatch, settings
 from eigh_autotune.kernels.schedule import Hardware
 from eigh_autotune.plan import Key, Plan, PlanError
 from eigh_autotune.solvers import KernelSolver, Tridiagonal, cusolver
 from eigh_autotune.solvers.torch_eigh import Torch
+from eigh_autotune.store import Store, listing_of
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "tests/data/format-1.json"  # Frozen: every release must read it whole.
@@ -52,14 +53,14 @@ def test_a_plan_from_before_a_knob_was_added_opens_whole_and_keeps_its_meaning()
 
 
 def test_each_shipped_plan_loads_and_its_solver_supports_its_key(monkeypatch):
-    paths = sorted(store.SHIPPED.glob("*/*.json"))
+    paths = sorted(Store.shipped.glob("*/*.json"))
     if not paths:
         pytest.skip("no shipped plans")
     monkeypatch.setattr(cusolver, "version", lambda: (12, 0, 4))  # The real answer needs a driver.
     for path in paths:
         plan = store.read(path)
         device = plan.key.device
-        assert path.relative_to(store.SHIPPED) == Path(device.folder, f"{plan.key.stem}.json")
+        assert path.relative_to(Store.shipped) == Path(device.folder, f"{plan.key.stem}.json")
         major, minor = map(int, device.capability.split("."))
         card = SimpleNamespace(
             name=device.name,
@@ -168,7 +169,7 @@ def test_a_pipe_in_place_of_a_plan_is_not_waited_on():
 def test_a_written_plan_replaces_its_predecessor_and_others_may_read_it(tmp_path):
     store.write(make_plan(shape()), tmp_path)
     path = store.write(plan := make_plan(shape(), Torch(chunk=2)), tmp_path)
-    assert [each.plan for each in store.listing_of(tmp_path)] == [plan]
+    assert [each.plan for each in listing_of(tmp_path)] == [plan]
     assert list(path.parent.iterdir()) == [path]
     (ordinary := tmp_path / "ordinary").touch()
     assert stat.S_IMODE(path.stat().st_mode) == stat.S_IMODE(ordinary.stat().st_mode)
@@ -212,7 +213,7 @@ def parsed(monkeypatch, tmp_path):
     """The text of each plan that is parsed."""
     texts, parse = [], Plan.from_json
     monkeypatch.setattr(Plan, "from_json", lambda text: texts.append(text) or parse(text))
-    monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(Store, "shipped", tmp_path / "shipped")
     return texts
 
 

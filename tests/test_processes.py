@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from stand_ins import assert_solves, make_plan, shape
+from stand_ins import assert_solves, make_plan, shape, store
 
-from eigh_autotune import dispatch, searching, settings, store
+from eigh_autotune import dispatch, searching, settings
 from eigh_autotune.solvers.torch_eigh import Torch
 
 PROGRAM = """
@@ -35,7 +35,7 @@ def test_a_first_process_tunes_and_a_second_replays_without_optuna(device):
         return json.loads(done.stdout), [line for line in done.stderr.splitlines() if "autotune" in line]
 
     # Shipped plans would make the search needless.
-    program = f"from eigh_autotune import store; store.SHIPPED = store.SHIPPED / 'none'\n{PROGRAM}"
+    program = f"from eigh_autotune.store import Store; Store.shipped = Store.shipped / 'none'\n{PROGRAM}"
     first, lines = run()
     (stored,) = store.listing(("cache",))
     assert first["optuna"]

@@ -1,4 +1,4 @@
-"""`Program` with real compiled kernels, against a stand-in for the driver and its launcher."""
+"""`Launcher` with real compiled kernels, against a stand-in for the driver and its launcher."""
 
 import gc
 import threading
@@ -13,7 +13,7 @@ import torch
 from interface import start_python
 
 from eigh_autotune.failures import KernelError
-from eigh_autotune.kernels.schedule import Hardware, Lane, Schedule
+from eigh_autotune.kernels.schedule import Hardware, Queue, Schedule
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Jacobi
 
@@ -85,36 +85,38 @@ def driver(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", stand_in)
     monkeypatch.setattr(program, "_load", cache(program._load.__wrapped__))
     monkeypatch.setattr(program, "_side_stream", lambda *_: stand_in.stream(SIDE))
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
-    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", stand_in.allocate)
+    monkeypatch.setattr(program, "current_device", lambda: 0)
+    monkeypatch.setattr(program, "empty_strided_cuda", stand_in.allocate)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stand_in.stream(MAIN))
     monkeypatch.setattr(Hardware, "of", lambda device: CARD)
     return stand_in
 
 
-def build(*lanes, size=4):
-    from eigh_autotune.kernels.program import Program
+def build(*queues, size=4):
+    from eigh_autotune.kernels.parameters import Call
+    from eigh_autotune.kernels.program import Launcher
 
     schedule = Schedule(torch.float32, CARD)
-    schedule.launch(fill, (3, 2), schedule.values, schedule.upper, SIZE=size)
-    for number, lane in enumerate(lanes):
-        with schedule.stage("more", lane):
+    given = Call.declare(schedule)
+    schedule.launch(fill, (3, 2), given.values, given.upper, SIZE=size)
+    for number, queue in enumerate(queues):
+        with schedule.stage("more", queue):
             schedule.launch(fill, 1, schedule.reserve(torch.float32, 4), 7 + number, SIZE=size)
-    return Program(schedule, GPU)
+    return Launcher(schedule, GPU)
 
 
-def call(program):
+def call(launcher):
     a, values = torch.empty(1, 2, 2), torch.empty(1, 2)
-    program(a, True, values, None, torch.empty(1, dtype=torch.int32))
+    launcher(a, True, values, None, torch.empty(1, dtype=torch.int32))
     return values.data_ptr()
 
 
-def test_launches_get_their_arguments_and_lanes_and_each_call_its_own_workspace(driver):
-    program = build(Lane.SIDE, Lane.MAIN, Lane.JOINED)
+def test_launches_get_their_arguments_and_queues_and_each_call_its_own_workspace(driver):
+    launcher = build(Queue.SIDE, Queue.MAIN, Queue.JOINED)
     for _ in range(2):
         driver.events.clear()
-        values, workspace = call(program), driver.allocated[-1].data_ptr()
+        values, workspace = call(launcher), driver.allocated[-1].data_ptr()
         assert driver.events == [
             (MAIN, (3, 2), values, 1, None),
             (SIDE, "waits for", MAIN),
@@ -126,14 +128,14 @@ def test_launches_get_their_arguments_and_lanes_and_each_call_its_own_workspace(
     assert [each.nbytes for each in driver.allocated] == [768, 768]
 
 
-def test_a_refused_launch_names_its_cause_and_still_joins_the_side_lane(driver):
+def test_a_refused_launch_names_its_cause_and_still_joins_the_side_queue(driver):
     def refuse():
         if len(driver.events) == 3:
             raise RuntimeError("Triton Error [CUDA]: too many blocks in cooperative launch")
 
     driver.on_launch = refuse
     with pytest.raises(KernelError, match=r"could not be launched.*too many blocks"):
-        call(build(Lane.SIDE, Lane.MAIN))
+        call(build(Queue.SIDE, Queue.MAIN))
     assert driver.events[-1] == (MAIN, "waits for", SIDE)
 
 
@@ -146,24 +148,24 @@ def test_a_kernel_that_cannot_be_loaded_names_its_cause(driver, message, kind):
 
     driver.on_load = fail
     with pytest.raises(kind, match=message):
-        Jacobi(packing="thread").program(Problem(GPU, torch.float32, 1, 2))
+        Jacobi(packing="thread").launcher(Problem(GPU, torch.float32, 1, 2))
 
 
 def test_threads_that_load_a_kernel_at_once_keep_it_loaded(driver):
     driver.on_load = threading.Barrier(2, timeout=120).wait
     with ThreadPoolExecutor(2) as pool:
-        programs = list(pool.map(lambda _: build(), range(2)))
+        launchers = list(pool.map(lambda _: build(), range(2)))
     gc.collect()
-    for program in programs:
-        call(program)
+    for launcher in launchers:
+        call(launcher)
     assert len(driver.events) == 2
-    del program, programs
+    del launcher, launchers
     gc.collect()
     assert driver.unloaded == []  # A graph may have captured them.
 
 
 def test_the_digest_follows_the_machine_code(driver):
-    assert build(Lane.MAIN).digest() == build(Lane.SIDE).digest() != build(Lane.MAIN, size=2).digest()
+    assert build(Queue.MAIN).digest() == build(Queue.SIDE).digest() != build(Queue.MAIN, size=2).digest()
 
 
 COMPILE = """
@@ -182,8 +184,8 @@ Variant.of(launch, 90).compile()
 SOLVE = "import torch, eigh_autotune; eigh_autotune.eigh_ex(torch.ones(4, 65, 65, device='cuda'))"
 
 
-@pytest.mark.parametrize("program", [COMPILE, pytest.param(SOLVE, marks=pytest.mark.gpu)], ids=["compile", "solve"])
-def test_a_process_that_used_gluon_ends_in_silence(monkeypatch, tmp_path, program):
+@pytest.mark.parametrize("script", [COMPILE, pytest.param(SOLVE, marks=pytest.mark.gpu)], ids=["compile", "solve"])
+def test_a_process_that_used_gluon_ends_in_silence(monkeypatch, tmp_path, script):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    process = start_python("-c", program)
+    process = start_python("-c", script)
     assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)

@@ -4,6 +4,7 @@ On a GPU our real solvers are sabotaged. On the CPU a stand-in takes their place
 """
 
 import json
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,12 +12,14 @@ import pytest
 import routes
 import torch
 from interface import ROOT, assert_decomposes, hermitian, outputs, start_python
-from stand_ins import Emulated, emulate_kernels, make_plan, shape, use_solvers
+from stand_ins import Emulated, emulate_kernels, make_plan, shape, store, use_solvers
 
-from eigh_autotune import configure, dispatch, eigh, eigh_ex, explain, proof, store, tune
+from eigh_autotune import configure, dispatch, eigh, eigh_ex, explain, proof, tune
 from eigh_autotune.failures import Failure, blame_kernels
+from eigh_autotune.plan import versions as installed
 from eigh_autotune.problem import Info
 from eigh_autotune.solvers import Jacobi, Tridiagonal, cusolver, preference
+from eigh_autotune.store import Store
 from eigh_autotune.tuning import gate
 
 N = 5  # Two of our solvers take it, so both must give way.
@@ -29,7 +32,6 @@ def emulated(monkeypatch):
     """Makes `Emulated` the preferred solver. Its launches end with `emulated.after`."""
     hooks = SimpleNamespace(after=lambda *results: None)
     use_solvers(monkeypatch, Emulated)
-    monkeypatch.setattr(preference, "PREFERENCE", (("emulated", "cpu", 1000, 1),))
     emulate_kernels(monkeypatch, lambda *results: hooks.after(*results))
     return hooks
 
@@ -60,7 +62,7 @@ def sabotage(request, device, monkeypatch):
         elif how == "refused":
             hooks.after = lambda *_: blame_kernels(Failure.LAUNCHING, RuntimeError("too many blocks"))
         else:
-            monkeypatch.setattr(Emulated, "program", lambda *_: blame_kernels(Failure.COMPILING, OSError("no gcc")))
+            monkeypatch.setattr(Emulated, "launcher", lambda *_: blame_kernels(Failure.COMPILING, OSError("no gcc")))
 
     return on_gpu if hooks is None else on_cpu
 
@@ -122,7 +124,7 @@ def test_a_forced_solver_raises_and_mode_off_is_untouched(sabotage, device, how)
 def test_many_shapes_share_one_warning_and_no_plan_hides_the_mended_kernels(
     sabotage, device, how, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(store, "SHIPPED", tmp_path)
+    monkeypatch.setattr(Store, "shipped", tmp_path)
     sabotage(how)
     with routes.warnings_logged() as warnings:
         for batch in (1, 3, 9):
@@ -194,9 +196,11 @@ def test_only_the_first_process_pays_and_other_machine_code_pays_again(sabotage,
 
 @pytest.mark.parametrize("name", ["torch", "triton", "eigh-autotune"])
 def test_a_verdict_holds_for_one_set_of_versions(emulated, proofs, monkeypatch, name):
-    versions = store.versions("cpu")
+    versions = installed("cpu")
     for version in ("1", "1", "2"):
-        monkeypatch.setattr(store, "versions", lambda device, version=version: versions | {name: version})
+        monkeypatch.setattr(
+            sys.modules[Store.__module__], "versions", lambda device, version=version: versions | {name: version}
+        )
         dispatch.reset()
         eigh_ex(hermitian(3, N))
     assert len(proofs) == 2

@@ -8,9 +8,9 @@ import optuna
 import pytest
 import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from stand_ins import Iterative, ModelBench, StandIn, Tiled, assert_solves, shape, use_solvers
+from stand_ins import Iterative, ModelBench, StandIn, Tiled, assert_solves, shape, store, use_solvers
 
-from eigh_autotune import patch, store
+from eigh_autotune import patch
 from eigh_autotune.execution import Executor
 from eigh_autotune.plan import Plan
 from eigh_autotune.problem import Info, Solution
@@ -188,7 +188,7 @@ def test_searches_that_are_cut_short_add_up_to_a_whole_one(run):
 
 
 def test_long_shots_wait_for_the_leaders_knobs_and_do_not_hold_a_search_open(run, monkeypatch):
-    monkeypatch.setattr(search_module, "LONG_SHOTS", ("iterative",))
+    monkeypatch.setattr(Iterative, "long_shot", True)
     plan = run(bench := ModelBench(ridge, cost=1), Iterative, Tiled, budget=6.1)
     assert [solver.name for solver in bench.timed] == ["torch"] + 5 * ["tiled"]
     assert not plan.cut_short
@@ -264,7 +264,7 @@ def meter(monkeypatch):
         return 0.001 + sum(readings[before:])
 
     monkeypatch.setattr(Metered, "meter", readings := [])
-    monkeypatch.setattr(bench_module, "_clock", clock)
+    monkeypatch.setattr(bench_module.clock, "seconds", clock)
     monkeypatch.setattr(bench_module, "MOST_ROUNDS", 3)
     monkeypatch.setattr(bench_module, "MOST_SAMPLES", 2)
     return readings

@@ -1,13 +1,18 @@
 """The race that finds the fastest library routine for a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from eigh_autotune.benchmark import clock
-from eigh_autotune.libraries import Routine
+from eigh_autotune.interruptions import pass_on
 from eigh_autotune.plan import Record
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers.preference import libraries
+
+Routine = Callable[[Tensor], object]
 
 STEADY = 0.1  # Seconds. One sample of a warm routine settles a comparison this long; a shorter one is repeated.
 WARMING_N = 1024  # The libraries use the same method for any larger matrix.
@@ -22,17 +27,30 @@ class Entrant(Record):
     note: str | None = None
 
 
-def race(entrants: dict[str, Routine], inputs: Sequence[Tensor]) -> list[Entrant]:
-    """Times each routine, unless a part of the batch already takes it longer than another takes for the whole."""
+def routines(problem: Problem) -> dict[str, Routine]:
+    """The vendors' routines with their default settings: what plans' speed-ups and the benchmark's are against."""
+    return {solver.name: solver.bare(problem) for solver in libraries(problem)}
+
+
+def race(
+    entrants: dict[str, Routine], inputs: Sequence[Tensor], limit: float = math.inf, allowance: float | None = None
+) -> list[Entrant]:
+    """Times each routine, unless a part of the batch already takes it longer than another takes for the whole.
+
+    The race is called off if a part takes the first to run over `limit` seconds.
+    """
     a, best, results = inputs[0], math.inf, []
     for name, run in entrants.items():
         try:
             run(a[:1, :WARMING_N, :WARMING_N].contiguous())  # Loads the library.
-            if note := _loses_on_a_slice(run, a, best):
+            if note := _loses_on_a_slice(run, a, limit if best == math.inf else best):
                 results.append(Entrant(routine=name, note=note))
+                if best == math.inf:
+                    break
                 continue
-            seconds = clock.median_seconds(run, inputs, a.device)
+            seconds = clock.median_seconds(run, inputs, a.device, allowance)
         except Exception as error:  # cuSOLVER's errors have no narrower base.
+            pass_on(error)
             results.append(Entrant(routine=name, note=f"{type(error).__name__}: {error}"))
         else:
             best = min(best, seconds)
@@ -51,9 +69,9 @@ def winner(results: list[Entrant]) -> tuple[float, str]:
 def _loses_on_a_slice(run: Routine, a: Tensor, best: float) -> str | None:
     size = 1
     while size < len(a) and best < math.inf:
-        seconds = clock.seconds(run, a[:size], a.device)
+        seconds = clock.seconds(partial(run, a[:size]), a.device)
         if seconds > best and best < STEADY:
-            seconds = min(seconds, clock.seconds(run, a[:size], a.device))
+            seconds = min(seconds, clock.seconds(partial(run, a[:size]), a.device))
         if seconds > best:
             return f"{1e3 * seconds:.3g} ms for {size} of the {len(a)} matrices"
         # Aim a little past the best time, as if time were proportional to the batch.

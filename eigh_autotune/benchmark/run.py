@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import eigh_autotune
-from eigh_autotune import accuracy, dispatch, families, libraries, settings
+from eigh_autotune import accuracy, dispatch, families, settings
 from eigh_autotune.benchmark import baseline, clock
 from eigh_autotune.benchmark.baseline import Entrant
 from eigh_autotune.benchmark.suites import Case
@@ -180,7 +180,7 @@ class _Workload:
     def reference(self) -> dict[str, Any]:
         """The baseline's fields of a row. For a list it is the sum over the sizes, each by its own best routine."""
         races = [
-            baseline.race(libraries.routines(problem), [batch] if self.is_list else self.inputs)
+            baseline.race(baseline.routines(problem), [batch] if self.is_list else self.inputs)
             for problem, batch in zip(self.groups, self.batches, strict=True)
         ]
         times, names = zip(*map(baseline.winner, races), strict=True)
@@ -196,7 +196,7 @@ class _Workload:
 
     def measure(self, solver: str | None) -> dict[str, Any]:
         call = partial(self.function, accuracy=self.tier, solver=solver)
-        first_call = clock.seconds(call, self.inputs[0], self.device)
+        first_call = clock.seconds(partial(call, self.inputs[0]), self.device)
         seconds = clock.median_seconds(call, self.inputs, self.device)
 
         executors = list({problem: dispatch.executor(problem, solver) for problem in self.problems}.values())

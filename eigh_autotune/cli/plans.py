@@ -9,13 +9,13 @@ from typing import Annotated
 import torch
 import typer
 
-from eigh_autotune import plan_files, planning, settings, store
+from eigh_autotune import plan_files, planning, settings
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, count, err, figure, out
 from eigh_autotune.explanation import evidence, layout
 from eigh_autotune.plan import Device, ForeignPlanError, Plan, PlanError
 from eigh_autotune.shapes import Shape
-from eigh_autotune.store import Stored
+from eigh_autotune.store import Store, Stored, listing_of
 from eigh_autotune.tuning import gate, offline
 from eigh_autotune.tuning.offline import RemoteBench
 from eigh_autotune.tuning.worker import Worker, WorkerError
@@ -53,7 +53,7 @@ def select(folder: Path | None, shapes: Sequence[Shape] | None, dtypes: Sequence
             key.batch,
         )
 
-    return sorted(filter(is_wanted, store.listing_of(folder) if folder else store.listing()), key=place)
+    return sorted(filter(is_wanted, listing_of(folder) if folder else Store.current().listing()), key=place)
 
 
 def list_plans(
@@ -79,7 +79,7 @@ def list_plans(
     )
     if len(shown) < len(plans):
         out.print(f"{len(plans) - len(shown)} more for other devices: add --all.")
-    if missed := sum(len(store.missed(device)) for device in here.values()):
+    if missed := sum(len(Store.current().missed(device)) for device in here.values()):
         out.print(f"{count(missed, 'shape')} had no plan: run `eigh-tune --missed`.")
 
 
@@ -114,7 +114,7 @@ def show(
         if path.is_dir():
             output.fail(f"{path} is a folder: `eigh-tune list` shows the plans in one", 2)
         try:
-            plan = store.read(path)
+            plan = plan_files.read(path)
         except PlanError as error:
             output.fail(f"{path}: {error}")
         solver = plan.shown(plan) + ", with the diagonal shortcut" * plan.diagonal_shortcut
@@ -143,7 +143,7 @@ def verify(
     """Measure the accuracy and time of this device's stored plans again. Changes nothing."""
     device = options.choose_device(gpu, device_name)
     plans = [each for each in select(folder, shapes, dtypes) if each.plan.key.device == Device.of(device)]
-    damaged = _damaged([folder] if folder else [root for _, root in store.folders()])
+    damaged = _damaged([folder] if folder else [root for _, root in Store.current().folders()])
     if not plans:
         output.fail(f"there are no plans for {Device.of(device)} to verify; `eigh-tune list --all` shows the others")
     rows, faults = [], []
@@ -177,6 +177,8 @@ def _verified(plan: Plan, device: torch.device, bench: RemoteBench) -> tuple[Cel
         return {"result": "failed"}, str(error)
     fault = gate.fault(problem, errors)
     result = "inaccurate" if fault else "ok, but slower" if milliseconds > SLOWER * plan.milliseconds else "ok"
+    if not fault and (unmet := plan.unmet(problem)):
+        result += f"; could gain from {', '.join(unmet)}"
     times = {"stored ms": figure(plan.milliseconds), "ms now": figure(milliseconds)}
     return times | output.accuracy({name: ratio for name, ratio in errors._asdict().items() if ratio}) | {
         "result": result
@@ -188,7 +190,7 @@ def _damaged(folders: list[Path]) -> list[str]:
     faults = []
     for path in (path for folder in folders for path in plan_files.all_in(folder)):
         try:
-            store.read(path)
+            plan_files.read(path)
         except ForeignPlanError:
             pass
         except PlanError as error:
@@ -200,6 +202,6 @@ def clear() -> None:
     """Delete the plans in your cache. Pinned and shipped plans, and any other files, stay."""
     cache = settings.current().cache
     with output.writing(cache):
-        removed = store.clear()
+        removed = Store.current().clear()
         offline.forget_journals(cache)
     out.print(f"Removed {count(removed, 'plan')} from {cache}")

@@ -9,18 +9,19 @@ from typing import Annotated
 import typer
 from rich import progress as rich_progress
 
-from eigh_autotune import settings, store
+from eigh_autotune import settings
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, err, figure, out
 from eigh_autotune.plan import Device, Key, Plan, versions
 from eigh_autotune.problem import Problem
+from eigh_autotune.store import Store
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.offline import Outcome, RemoteBench
 from eigh_autotune.tuning.progress import Progress
 from eigh_autotune.tuning.worker import Worker, WorkerError
 
 STANDARD = ("contest", "wide", "optimizer")
-FIRST_USE_BUDGETS = 3  # Nobody's program is waiting, so the default budget is this many of first use's.
+FIRST_USE_BUDGETS = 3  # Nobody's application is waiting, so the default budget is this many of first use's.
 INTERRUPTED = 130
 
 
@@ -31,7 +32,7 @@ def tune(
     shapes: options.Shapes = None,
     suites: options.Suites = None,
     missed: Annotated[
-        bool, typer.Option("--missed", help="Tune the shapes for which programs had to borrow a plan.")
+        bool, typer.Option("--missed", help="Tune the shapes for which applications had to borrow a plan.")
     ] = False,
     dtypes: options.Dtypes = None,
     accuracy: options.Tier = "full",
@@ -66,7 +67,7 @@ def tune(
         return
 
     device = options.choose_device(gpu, device_name)
-    problems = store.missed(device) if missed else []
+    problems = Store.current().missed(device) if missed else []
     if shapes or suites or not missed:
         cases = options.choose_cases(device, suites, shapes, dtypes, values_only, STANDARD)
         problems += [problem for _, case in cases for problem in case.calls(device, accuracy)]
@@ -175,7 +176,7 @@ def _summarise(outcomes: list[Outcome], folder: Path) -> None:
     plans = [outcome.plan for outcome in outcomes if outcome.plan]
     if plans:
         out.print(f"{output.count(len(plans), 'plan')} in {folder / plans[0].key.device.folder}")
-        if folder not in (settings.current().cache, *settings.current().plans, store.SHIPPED):
+        if folder not in (settings.current().cache, *settings.current().plans, Store.shipped):
             out.print(
                 f"To use {'them' if len(plans) > 1 else 'it'}, set EIGH_AUTOTUNE_PLANS={shlex.quote(str(folder))}"
             )

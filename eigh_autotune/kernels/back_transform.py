@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.chain import backwards, follow
+from eigh_autotune.kernels.coarse import is_served
 from eigh_autotune.kernels.conditioning import restored
-from eigh_autotune.kernels.grading import has_grade
 from eigh_autotune.kernels.panels import PANEL, find_panel, panel_count
+from eigh_autotune.kernels.parameters import SOLVED
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import (
     SCALE,
@@ -23,9 +24,45 @@ from eigh_autotune.kernels.split import (
     store_split,
     transposed,
 )
-from eigh_autotune.kernels.state import SOLVED, Batch
+from eigh_autotune.kernels.state import Batch
 
 TILE = tl.constexpr(64)
+
+
+@triton.jit
+def _apply_panel(
+    Z: tl.tensor,
+    entries: tl.tensor,
+    j: tl.tensor,
+    panel: tl.tuple,
+    Vectors: tl.tensor,
+    is_last: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+    COARSE: tl.constexpr,
+) -> None:
+    """Takes the rows j of Z to Z - (Z Y') V: in place, or if this `is_last` and they are not COARSE, into `Vectors`."""
+    V, Y, width = panel
+    rows = tl.minimum(j, N - 1)
+    total = tl.zeros([j.shape[0], PANEL], Vectors.dtype.element_ty)
+    for first in tl.range(0, width, CHUNK, num_stages=STAGES):
+        columns = first + tl.arange(0, CHUNK)
+        y = load_split(Y, tl.arange(0, PANEL), columns, width, COARSE)
+        total = add_product(load_split(Z, rows, columns, entries, COARSE), transposed(y), total)
+    weights = split(total * (1.0 / SCALE), COARSE)
+    # Backwards, to start on what the cache still holds.
+    for done in tl.range(0, width, CHUNK, num_stages=STAGES):
+        columns = width - CHUNK - done + tl.arange(0, CHUNK)
+        z = joined(load_split(Z, rows, columns, entries, COARSE))
+        z -= product(weights, load_split(V, tl.arange(0, PANEL), columns, width, COARSE))
+        if not COARSE and is_last:
+            inside = (j < n)[:, None] & (columns < n)[None, :]
+            tl.store(Vectors + (j[:, None] * n + columns[None, :]), z * (1.0 / SCALE), inside)
+        else:
+            store_split(Z, rows, columns, entries, split(z, COARSE), (j < N)[:, None])
+    tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["first_panel", "end_panel"])
@@ -44,7 +81,7 @@ def _apply(
     SLAB: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
-    GRADED: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """The last panel writes the caller's vectors, unless the matrix is coarse or needs `_restore`."""
@@ -52,30 +89,13 @@ def _apply(
     b = backwards()
     Z = row_start(Work, b * N, entries)
     j = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
-    rows = tl.minimum(j, N - 1)
     plain = (tl.load(Count + b) == n) & (tl.load(Status + b) == SOLVED)
     panels = tl.cdiv(n - 1, PANEL)
-    for COARSE in tl.static_range(1 + GRADED):
-        if has_grade(Coarse, b, COARSE, GRADED):
+    for COARSE in tl.static_range(1 + ADAPTIVE):
+        if is_served(Coarse, b, COARSE, ADAPTIVE):
             for p in range(first_panel, end_panel):
-                V, Y, width = find_panel(Panels, b, p, n, N)
-                total = tl.zeros([SLAB, PANEL], Vectors.dtype.element_ty)
-                for first in tl.range(0, width, CHUNK, num_stages=STAGES + COARSE):
-                    columns = first + tl.arange(0, CHUNK)
-                    y = load_split(Y, tl.arange(0, PANEL), columns, width, COARSE)
-                    total = add_product(load_split(Z, rows, columns, entries, COARSE), transposed(y), total)
-                weights = split(total * (1.0 / SCALE), COARSE)
-                # Backwards, to start on what the cache still holds.
-                for done in tl.range(0, width, CHUNK, num_stages=STAGES + COARSE):
-                    columns = width - CHUNK - done + tl.arange(0, CHUNK)
-                    z = joined(load_split(Z, rows, columns, entries, COARSE))
-                    z -= product(weights, load_split(V, tl.arange(0, PANEL), columns, width, COARSE))
-                    if not COARSE and plain & (p == panels - 1):
-                        inside = (j < n)[:, None] & (columns < n)[None, :]
-                        tl.store(Vectors + b * n * n + (j[:, None] * n + columns[None, :]), z * (1.0 / SCALE), inside)
-                    else:
-                        store_split(Z, rows, columns, entries, split(z, COARSE), (j < N)[:, None])
-                tl.debug_barrier()
+                panel, is_last = find_panel(Panels, b, p, n, N), plain & (p == panels - 1)
+                _apply_panel(Z, entries, j, panel, Vectors + b * n * n, is_last, n, N, CHUNK, STAGES + COARSE, COARSE)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -83,11 +103,13 @@ def _restore(
     Work: tl.tensor,
     Order: tl.tensor,
     Place: tl.tensor,
+    Coarse: tl.tensor,
     Count: tl.tensor,
     Status: tl.tensor,
     Vectors: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
+    ADAPTIVE: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """Writes the vectors of a matrix with decoupled rows or no solution, or else a column that no panel reaches."""
@@ -102,7 +124,7 @@ def _restore(
             z = joined(load_split(Z, j, i, N)) * (1.0 / SCALE)
             z = restored(z, (j < count)[:, None] & (i < count)[None, :], j[:, None] == i[None, :], status)
             tl.store(Rows + tl.load(Order + b * N + i)[None, :], z, (j < n)[:, None] & (i < n)[None, :])
-    elif n % PANEL == 1:
+    elif (n % PANEL == 1) & is_served(Coarse, b, False, ADAPTIVE):
         last = n - 1 + tl.arange(0, 1)
         column = joined(load_split(Z, j, last, N)) * (1.0 / SCALE)
         tl.store(Vectors + b * n * n + (j[:, None] * n + last[None, :]), column, (j < n)[:, None])
@@ -115,8 +137,8 @@ class BackTransform:
         self._schedule, self._batch, self._panels = schedule, batch, panels
         self._count, self._applied = panel_count(batch), 0
         self._warps = schedule.product_warps(slab // 16)
-        self._slab = slab * 4 // schedule.dtype.itemsize
-        self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.dtype.itemsize
+        self._slab = slab * 4 // schedule.storage.itemsize
+        self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.storage.itemsize
 
     def apply(self, vectors: Buffer, size: int) -> None:
         """Takes the split vectors after a merge into groups of `size`. After the last, it writes the caller's.
@@ -136,10 +158,10 @@ class BackTransform:
             SLAB=self._slab,
             CHUNK=self._chunk,
             STAGES=schedule.hardware.stages(),
-            GRADED=schedule.graded,
+            ADAPTIVE=batch.adaptive,
             num_warps=self._warps,
         )
         self._applied = end
         if whole:
-            arguments = (vectors, batch.order, batch.place, *facts, schedule.vectors, *sizes)
-            schedule.launch(_restore, (size // TILE.value, batch.size), *arguments)
+            arguments = (vectors, batch.order, batch.place, batch.coarse, *facts, batch.call.vectors, *sizes)
+            schedule.launch(_restore, (size // TILE.value, batch.size), *arguments, ADAPTIVE=batch.adaptive)

@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon import language as gluon_language
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language import BlockedLayout, _semantic
 from triton.runtime.jit import JITCallable
 
 from eigh_autotune.kernels.schedule import Buffer, Launch, Parameter
@@ -23,7 +23,7 @@ TYPE_NAMES = {
 
 # Triton 3.9's extension holds Gluon's layout classes for ever. Through them it holds this module's names, and so its
 # own types, which nanobind lists as leaks at exit. Python clears the names of a module that is still alive by then.
-BlockedLayout._keeps_alive = _semantic
+gluon_language.BlockedLayout._keeps_alive = getattr(gluon_language, "_semantic", None)
 
 
 class Variant(NamedTuple):

@@ -7,14 +7,16 @@ matrix that is not finite has no coupled rows, so no later stage meets NaN, and 
 Most matrices are read once: they are copied as they are surveyed, with a scale guessed from the diagonal.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.chain import follow
 from eigh_autotune.kernels.numbers import by_width, is_finite, magnitude, scale_pair
+from eigh_autotune.kernels.parameters import NOT_FINITE, SOLVED
 from eigh_autotune.kernels.releases import WARPS_RUN_DOWN
 from eigh_autotune.kernels.schedule import Schedule
-from eigh_autotune.kernels.state import NOT_FINITE, SOLVED, Batch
+from eigh_autotune.kernels.state import Batch
 
 TILE = tl.constexpr(64)
 MIRRORED = tl.constexpr(2)  # The reductions want both triangles of diagonal blocks this many tiles wide.
@@ -135,6 +137,7 @@ def _arrange(
     Largest: tl.tensor,
     Norm: tl.tensor,
     D: tl.tensor,
+    Again: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     BLOCK: tl.constexpr,
@@ -158,6 +161,7 @@ def _arrange(
     tl.store(Count + b, count)
     tl.store(Status + b, status)
     tl.store(Largest + b, largest)
+    tl.store(Again + b, ((count < n) | (largest != guess)).to(tl.int32))
     tl.store(Norm + b, tl.max(sums + tl.abs(diagonal)))
     # The reduction writes every diagonal entry but the last.
     tl.store(D + b * N + i, tl.where(count == n, diagonal * scale_pair(largest)[0], 0.0), i == n - 1)
@@ -170,6 +174,7 @@ def _copy_again(
     Order: tl.tensor,
     Count: tl.tensor,
     Largest: tl.tensor,
+    Again: tl.tensor,
     Work: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
@@ -180,7 +185,7 @@ def _copy_again(
     b, row = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     A, Order = Matrices + b * n * n, Order + b * N
     count, largest = tl.load(Count + b), tl.load(Largest + b)
-    if (count < n) | (largest != _guess(A, n)):
+    if tl.load(Again + b) != 0:
         i = row * TILE + tl.arange(0, TILE)[:, None]
         for first in range(0, tl.minimum((row // MIRRORED + 1) * MIRRORED * TILE, N), TILE):
             j = first + tl.arange(0, TILE)[None, :]
@@ -191,10 +196,13 @@ def _copy_again(
 def condition(schedule: Schedule, batch: Batch) -> None:
     """Fills `batch.work` and the facts about each matrix."""
     size, tiles, sizes = batch.size, batch.padded // TILE.value, (batch.n, batch.padded)
-    found = schedule.reserve(schedule.dtype, size, tiles, batch.padded), schedule.reserve(schedule.word, size, tiles**2)
-    source = (schedule.matrices, schedule.upper)
+    found = schedule.reserve(schedule.real, size, tiles, batch.padded), schedule.reserve(schedule.word, size, tiles**2)
+    source = (batch.call.matrices, batch.call.upper)
     schedule.launch(_survey, (tiles**2, size), *source, *found, batch.work, *sizes, num_warps=4)
+    again = schedule.reserve(torch.int32, size)
     facts = (batch.order, batch.kept, batch.count, batch.status, batch.largest, batch.norm)
-    schedule.launch(_arrange, size, schedule.matrices, *found, *facts, batch.diagonal, *sizes, **batch.whole_row)
-    facts_used = (batch.order, batch.count, batch.largest)
+    schedule.launch(
+        _arrange, size, batch.call.matrices, *found, *facts, batch.diagonal, again, *sizes, **batch.whole_row
+    )
+    facts_used = (batch.order, batch.count, batch.largest, again)
     schedule.launch(_copy_again, (tiles, size), *source, *facts_used, batch.work, *sizes, num_warps=8)

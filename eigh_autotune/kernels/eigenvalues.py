@@ -164,7 +164,7 @@ def find_values(schedule: Schedule, batch: Batch, lanes: int) -> tuple[Buffer, i
     per_level, top = FIELDS.value * padded, levels(padded)
     stride = (top + 1) * per_level
     tables = schedule.reserve(schedule.word, size, stride)
-    coupling, frame = schedule.reserve(schedule.dtype, size, padded), schedule.reserve(torch.float64, size, 2)
+    coupling, frame = schedule.reserve(schedule.real, size, padded), schedule.reserve(torch.float64, size, 2)
     shared = (stride, coupling, padded)
 
     tridiagonal = (batch.diagonal, batch.subdiagonal, batch.count)
@@ -184,14 +184,14 @@ def find_values(schedule: Schedule, batch: Batch, lanes: int) -> tuple[Buffer, i
                 STEP=step,
                 BLOCK=block // lanes,
                 LANES=lanes,
-                REDUCED=schedule.reduced and step == "z",
+                REDUCED=batch.reduced and step == "z",
                 num_warps=1,
             )
     schedule.launch(
         _finish,
         size,
         *(tables.at(top * per_level), stride, frame, batch.kept, batch.count, batch.status, batch.largest),
-        *(batch.place, schedule.values, schedule.info, batch.n, padded),
+        *(batch.place, batch.call.values, batch.call.info, batch.n, padded),
         **batch.whole_row,
     )
     return tables, stride

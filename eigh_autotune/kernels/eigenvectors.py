@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.chain import follow
+from eigh_autotune.kernels.coarse import is_served
 from eigh_autotune.kernels.eigenvalues import LEAF, LEAF_LEVELS
-from eigh_autotune.kernels.grading import has_grade
 from eigh_autotune.kernels.numbers import divide, real_type, word_type
 from eigh_autotune.kernels.releases import SPLITS_TWICE
-from eigh_autotune.kernels.schedule import Buffer, Lane, Schedule
+from eigh_autotune.kernels.schedule import Buffer, Queue, Schedule
 from eigh_autotune.kernels.split import SCALE, accumulate, load_split, part_type, product, row_start, split, store_split
 from eigh_autotune.kernels.state import Batch
 from eigh_autotune.kernels.tables import CAUCHY, FIELDS, NORM, ROOT, levels, load_pair, reals
@@ -118,7 +118,7 @@ def _merge(
     ENTRIES: tl.constexpr,
     POLES: tl.constexpr,
     IN_RUNS: tl.constexpr,
-    GRADED: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """One tile of a group's eigenvectors. Its entries lie in one child, whose poles it sums over."""
@@ -135,8 +135,8 @@ def _merge(
         if SPLITS_TWICE and Levels.dtype.element_ty == tl.int32:
             roots = _beside_products(roots, POLES)
         end = tl.minimum(child + half, N)
-        for COARSE in tl.static_range(1 + GRADED):
-            if has_grade(Coarse, b, COARSE, GRADED):
+        for COARSE in tl.static_range(1 + ADAPTIVE):
+            if is_served(Coarse, b, COARSE, ADAPTIVE):
                 if IN_RUNS:
                     total = tl.zeros([VECTORS, ENTRIES], real_type(Levels.dtype.element_ty))
                     for first in range(child, end, RUN):
@@ -151,15 +151,15 @@ def _merge(
 def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
     """After each level of merges, yields the split vectors and the size of their groups. The last are in `work`.
 
-    The side lane reads `work`, so only the leaves can run beside it, and only if they write to the other array.
+    The side queue reads `work`, so only the leaves can run beside it, and only if they write to the other array.
     """
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
-    part = part_type(schedule.dtype)
+    part = part_type(schedule.real)
     # The levels take turns with two arrays, so that the last one writes to `work`.
-    arrays = (batch.parts, schedule.reserve(schedule.dtype, size, padded, 1 << top - 1).view(part))
+    arrays = (batch.parts, schedule.reserve(schedule.storage, size, padded, 1 << top - 1).view(part))
     first = LEAF_LEVELS.value
     leaves = (tables, stride, arrays[(top - first) % 2], padded)
-    with schedule.stage("eigenvectors", Lane.MAIN if (top - first) % 2 else Lane.JOINED):
+    with schedule.stage("eigenvectors", Queue.MAIN if (top - first) % 2 else Queue.JOINED):
         schedule.launch(
             _leaves,
             (padded // LEAF.value, size),
@@ -170,7 +170,7 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
     for level in range(first, top):
         half = 1 << level
         tile = min(half, 128)  # Wide tiles share the cost of making U.
-        in_runs = half > RUN.value and part == torch.float16 and not schedule.reduced
+        in_runs = half > RUN.value and part == torch.float16 and not batch.reduced
         lean = tile == 128 and part == torch.float16 and not in_runs  # Four programs then fit on a processor.
         schedule.launch(
             _merge,
@@ -180,8 +180,8 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
             VECTORS=LEAF.value,
             ENTRIES=tile,
             IN_RUNS=in_runs,
-            GRADED=schedule.graded,
-            POLES=128 // schedule.dtype.itemsize,
+            ADAPTIVE=batch.adaptive,
+            POLES=128 // schedule.storage.itemsize,
             num_warps=schedule.product_warps(),
             num_stages=schedule.hardware.stages(deep=not lean),
             maxnreg=128 if lean else None,

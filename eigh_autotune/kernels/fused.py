@@ -11,6 +11,7 @@ from eigh_autotune.kernels.conditioning import arrange, entries, restored, store
 from eigh_autotune.kernels.eigenvalues import merge_leaf, tear
 from eigh_autotune.kernels.eigenvectors import apply_levels
 from eigh_autotune.kernels.numbers import magnitude, scale_pair
+from eigh_autotune.kernels.parameters import Call
 from eigh_autotune.kernels.reflector import extend, reflector
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.split import SCALE
@@ -127,11 +128,11 @@ def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int
     schedule.launch(
         _solve,
         programs,
-        *(schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info),
+        *Call.declare(schedule),
         *(schedule.reserve(schedule.word, programs, words), size, n),
         N=padded,
         LEVELS=top,
         VECTORS=vectors,
         num_warps=schedule.product_warps(warps),
-        maxnreg=REGISTERS.get(padded * schedule.dtype.itemsize * warps),
+        maxnreg=REGISTERS.get(padded * schedule.storage.itemsize * warps),
     )

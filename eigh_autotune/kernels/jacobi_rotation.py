@@ -17,11 +17,7 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.numbers import by_width, divide, is_finite, scale_pair
-from eigh_autotune.problem import Info
-
-SOLVED = tl.constexpr(Info.SOLVED.value)
-NOT_FINITE = tl.constexpr(Info.NOT_FINITE.value)
-FAILED = tl.constexpr(Info.FAILED.value)
+from eigh_autotune.kernels.parameters import FAILED, NOT_FINITE, SOLVED
 
 
 @triton.constexpr_function

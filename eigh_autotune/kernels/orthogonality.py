@@ -1,4 +1,4 @@
-"""Makes the eigenvectors of coarse matrices (`grading.py`) orthonormal, and writes them to the caller's array.
+"""Makes the eigenvectors of coarse matrices (`coarse.py`) orthonormal, and writes them to the caller's array.
 
 With the vectors as the rows of Z, let F be the lower triangle of Z Z' - I with its diagonal halved. Then Z - F Z is
 orthonormal but for terms in F^2. Z is exact in fp16, so single products suffice, and the triangle halves both of them.
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.chain import backwards, follow
+from eigh_autotune.kernels.coarse import is_served
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.split import SCALE, accumulate, joined, load_split, row_start, split, store_split, transposed
 from eigh_autotune.kernels.state import Batch
@@ -29,7 +30,7 @@ def _overlaps(Work: tl.tensor, Coarse: tl.tensor, N: tl.tensor, CHAINED: tl.cons
     follow(CHAINED)
     b = tl.program_id(1).to(tl.int64)
     first_i, first_j = _tile(N)
-    if (first_j <= first_i) & (tl.load(Coarse + b) == 1):
+    if (first_j <= first_i) & is_served(Coarse, b, True, True):
         Z, i, j = row_start(Work, b * N, N), first_i + tl.arange(0, TILE), first_j + tl.arange(0, TILE)
         gram = tl.zeros([TILE, TILE], tl.float32)
         for first in range(0, N, DEPTH):
@@ -48,7 +49,7 @@ def _correct(
     follow(CHAINED)
     b = backwards()
     first_i, first_j = _tile(N)
-    if tl.load(Coarse + b) == 1:
+    if is_served(Coarse, b, True, True):
         Z, i, j = row_start(Work, b * N, N), first_i + tl.arange(0, TILE), first_j + tl.arange(0, TILE)
         rows = tl.minimum(i, N - 1)
         # A last tile may be half as wide. It then reads that half twice.

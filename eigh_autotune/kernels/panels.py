@@ -12,7 +12,7 @@ is summed CLOSELY.
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.grading import has_grade
+from eigh_autotune.kernels.coarse import is_served
 from eigh_autotune.kernels.numbers import real_type
 from eigh_autotune.kernels.schedule import Buffer, Schedule
 from eigh_autotune.kernels.split import (
@@ -100,12 +100,12 @@ def _factor(
     WIDE: tl.constexpr,
     STAGES: tl.constexpr,
     COARSE: tl.constexpr,
-    GRADED: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
     CLOSELY: tl.constexpr,
 ) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
-    if not has_grade(Coarse, b, COARSE, GRADED):
+    if not is_served(Coarse, b, COARSE, ADAPTIVE):
         return
     A = Work + b * N * N
     V, Y, width = find_panel(Panels, b, p, n, N)
@@ -138,9 +138,9 @@ def _factor(
             store_split(Y, rows, columns, width, split(y, COARSE), None)
 
 
-def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, graded: bool) -> None:
-    chunk = 64 if coarse else 128 // schedule.dtype.itemsize
-    wide = 256 // schedule.dtype.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
+def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adaptive: bool) -> None:
+    chunk = 64 if coarse else 128 // schedule.storage.itemsize
+    wide = 256 // schedule.storage.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
     schedule.launch(
         _factor,
         (panel_count(batch), batch.size),
@@ -149,8 +149,8 @@ def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, grad
         WIDE=wide,
         STAGES=schedule.hardware.stages(deep=not coarse),
         COARSE=coarse,
-        GRADED=graded,
-        CLOSELY=schedule.dtype.itemsize == 8 or (batch.n > PLAIN_SUMS and not schedule.reduced),
+        ADAPTIVE=adaptive,
+        CLOSELY=schedule.double or (batch.n > PLAIN_SUMS and not batch.reduced),
         num_stages=schedule.hardware.stages(),
         num_warps=schedule.product_warps(),
     )
@@ -161,13 +161,13 @@ def panel_count(batch: Batch) -> int:
 
 
 def make_panels(schedule: Schedule, batch: Batch) -> Buffer:
-    """Moves the reflectors out of `batch.work`. Grades are not known yet, so a graded schedule takes all as coarse."""
+    """Moves the reflectors out of `batch.work`. An adaptive batch takes all as coarse, until that is known."""
     count = panel_count(batch)
-    panels = schedule.reserve(schedule.dtype, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
-    _launch(schedule, batch, panels, coarse=schedule.graded, graded=False)
+    panels = schedule.reserve(schedule.storage, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
+    _launch(schedule, batch, panels, coarse=batch.adaptive, adaptive=False)
     return panels
 
 
 def refine_panels(schedule: Schedule, batch: Batch, panels: Buffer) -> None:
     """Makes them again for the matrices that have turned out not to be coarse."""
-    _launch(schedule, batch, panels, coarse=False, graded=True)
+    _launch(schedule, batch, panels, coarse=False, adaptive=True)

@@ -1,6 +1,6 @@
 """A schedule loaded on a device.
 
-Triton's usual call binds and inspects every argument, which takes longer than a small kernel runs. A program does
+Triton's usual call binds and inspects every argument, which takes longer than a small kernel runs. A launcher does
 that once: a call allocates the workspace, adds its address to the recorded offsets and goes down the list. It keeps
 no device memory between calls, so threads and streams can share it and a CUDA graph can capture it.
 """
@@ -15,18 +15,18 @@ from typing import Any
 
 import torch
 from triton.compiler import CompiledKernel
+from triton.runtime import cache as triton_cache
 from triton.runtime import driver
-from triton.runtime.cache import triton_key
 
 from eigh_autotune.failures import Failure, blame_kernels
 from eigh_autotune.kernels.compiler import Variant
-from eigh_autotune.kernels.schedule import Buffer, Lane, Parameter, Schedule
+from eigh_autotune.kernels.schedule import Buffer, Parameter, Queue, Schedule
 from eigh_autotune.parallel import in_threads
+from eigh_autotune.streams import fork, join
+from eigh_autotune.torch_internals import current_device, empty_strided_cuda
 
-PARAMETERS = 5
 
-
-class Program:
+class Launcher:
     """Building one compiles whatever the schedule needs, in parallel."""
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
@@ -35,29 +35,28 @@ class Program:
             return [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
 
         # Triton hashes its own 400 MB; left alone, every compiling thread would.
-        variants, _ = in_threads(lambda task: task(), (prepare, triton_key), 2)
+        variants, _ = in_threads(lambda task: task(), (prepare, getattr(triton_cache, "triton_key", list)), 2)
         distinct = list(dict.fromkeys(variants))
         loaded = in_threads(partial(_load, device=device), distinct, min((os.cpu_count() or 1) + 4, 32))
         kernels = self._kernels = dict(zip(distinct, loaded, strict=True))
-        self._current_device = torch._C._cuda_getDevice
-        self._empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
         buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
-        self._index, self._dtype = device.index, schedule.dtype
+        self._index, self._dtype = device.index, schedule.real
+        self._pointers = [parameter.dtype is not None for parameter in schedule.parameters]
         self._workspace = schedule.workspace
         self._offsets = [buffer.offset for buffer in buffers]
         self._integers = [None, *(argument for argument in arguments if isinstance(argument, int))]
-        places = {argument: place for place, argument in enumerate([*buffers, *self._integers], PARAMETERS)}
+        places = {argument: place for place, argument in enumerate([*buffers, *self._integers], len(self._pointers))}
 
-        self._steps: list[tuple[Lane, Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
+        self._steps: list[tuple[Queue, Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
         for launch, variant in zip(schedule.launches, variants, strict=True):
             kernel = kernels[variant]
             chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
             constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
             binary = (kernel.function, kernel.packed_metadata, None, None, None)  # No hooks.
             run = partial(kernel.run, *launch.grid, 1)
-            self._steps.append((launch.lane, run, binary, itemgetter(*chosen, *constants)))
+            self._steps.append((launch.queue, run, binary, itemgetter(*chosen, *constants)))
 
     def digest(self) -> str:
         """Of the machine code."""
@@ -66,27 +65,22 @@ class Program:
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Device memory in half the host time of `torch.empty`, the way Inductor's generated code gets it."""
-        if self._current_device() != self._index:
+        if current_device() != self._index:
             return torch.empty_strided(shape, strides, dtype=dtype or self._dtype, device=self._index)
-        return self._empty_strided(shape, strides, dtype or self._dtype)
+        return empty_strided_cuda(shape, strides, dtype or self._dtype)
 
-    def __call__(
-        self, a: torch.Tensor, upper: bool, values: torch.Tensor, vectors: torch.Tensor | None, info: torch.Tensor
-    ) -> None:
-        """Queues the launches on the device's current stream. `Schedule` describes the arguments.
+    def __call__(self, *given: Any) -> None:
+        """Queues the launches on the device's current stream. Raises `KernelError` if the driver refuses one.
 
-        Raises `KernelError` if the driver refuses one.
+        It takes a tensor or None for each pointer among the schedule's parameters, and an integer for each other.
         """
         index = self._index
-        if self._current_device() != index:
+        if current_device() != index:
             with torch.cuda.device(index):
-                return self(a, upper, values, vectors, info)
+                return self(*given)
         table: list[int | None] = [
-            a.data_ptr(),
-            int(upper),
-            values.data_ptr(),
-            0 if vectors is None else vectors.data_ptr(),
-            info.data_ptr(),
+            0 if each is None else each.data_ptr() if is_pointer else int(each)
+            for each, is_pointer in zip(given, self._pointers, strict=True)
         ]
         if self._workspace:
             workspace = self.empty((self._workspace,), (1,), torch.uint8)
@@ -95,21 +89,21 @@ class Program:
         table += self._integers
         stream, side = self._current_stream(index), None
         try:
-            for lane, run, binary, arguments in self._steps:
-                if lane is Lane.SIDE:
+            for queue, run, binary, arguments in self._steps:
+                if queue is Queue.SIDE:
                     side = _side_stream(index, get_ident())
-                    side.wait_stream(torch.cuda.current_stream(index))
+                    fork(torch.cuda.current_stream(index), [side])
                     run(side.cuda_stream, *binary, *arguments(table))
                     continue
-                if side is not None and lane is Lane.JOINED:
-                    torch.cuda.current_stream(index).wait_stream(side)
+                if side is not None and queue is Queue.JOINED:
+                    join(torch.cuda.current_stream(index), [side])
                     side = None
                 run(stream, *binary, *arguments(table))
         except Exception as error:
             blame_kernels(Failure.LAUNCHING, error)
         finally:
             if side is not None:  # The workspace is about to be freed for the main stream.
-                torch.cuda.current_stream(index).wait_stream(side)
+                join(torch.cuda.current_stream(index), [side])
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,5 @@
 """Householder tridiagonalisation, from the last row up. The less of the matrix is left, the closer it is kept."""
 
-import torch
-
 from eigh_autotune.kernels.resident_reduction import capacity, reduce_resident
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.solo_reduction import reduce_solo, solo_capacity
@@ -11,7 +9,7 @@ from eigh_autotune.kernels.streamed_reduction import reduce_streamed
 
 def reduce(schedule: Schedule, batch: Batch, occupancy: int) -> None:
     """Fills `batch.diagonal` and `batch.subdiagonal`, and leaves reflector k in row k of `batch.work`."""
-    if schedule.dtype == torch.float64:
+    if schedule.double:
         occupancy = 1
     on_chip = min(batch.n - 1, capacity(occupancy * schedule.hardware.processors))
     in_one_program = min(on_chip, solo_capacity(schedule, batch.whole))

@@ -1,9 +1,11 @@
-"""Where one release of Triton needs other code to pick a good layout. Results are the same either way."""
+"""What kernels know of Triton's insides, and where one release needs other code to pick a good layout."""
 
 import triton
 import triton.language as tl
 
 _RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+
+SHARED_BASE = tl.constexpr("mov.u32 $0, global_smem;")  # PTX for the start of a program's shared memory.
 
 # Where it sees no order in a tile's addresses, it lays a warp down a column. Later releases lay it along a row.
 WARPS_RUN_DOWN = tl.constexpr(_RELEASE == (3, 6))

@@ -30,9 +30,10 @@ from eigh_autotune.kernels.messages import (
     send_row,
     tile_count,
 )
+from eigh_autotune.kernels.parameters import FAILED
 from eigh_autotune.kernels.reflector import tile_position
 from eigh_autotune.kernels.schedule import Schedule
-from eigh_autotune.kernels.state import FAILED, Batch
+from eigh_autotune.kernels.state import Batch
 from eigh_autotune.kernels.tallies import KEPT, forget
 from eigh_autotune.kernels.teams import share_out, tiles
 from eigh_autotune.kernels.threads import clock, held, held_one, load, store, thread_index
@@ -140,7 +141,7 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
         return
     processors, tile = schedule.hardware.processors, TILE.value
     slots = occupancy * processors
-    can_tally = schedule.dtype.itemsize == 4 and schedule.hardware.shared_memory > 128 * 1024
+    can_tally = not schedule.double and schedule.hardware.shared_memory > 128 * 1024
     launches, words = [], 0
     for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, slots, SMALL_TEAM.value):
         bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)
@@ -157,9 +158,9 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
             *(min(top, rounds.blocks * tile), stop),
             *(rounds.matrices.start, rounds.matrices.stop, rounds.teams, batch.padded),
             BOUND=bound,
-            REDUCED=schedule.reduced,
+            REDUCED=batch.reduced,
             TALLIED=can_tally and bound > SMALL_TEAM.value,  # Smaller teams gain nothing.
             launch_cooperative_grid=True,  # The driver refuses programs that it cannot hold all at once.
-            num_warps=schedule.dtype.itemsize,
+            num_warps=schedule.storage.itemsize,
             maxnreg=168 if fullest > 2 * processors else 255,
         )

@@ -61,12 +61,12 @@ class Parameter:
     aligned: bool = False  # To 16 bytes.
 
 
-class Lane(Enum):
-    """Launches of a lane run in order. Running all of them in the order listed is always right too."""
+class Queue(Enum):
+    """Launches of a queue run in order. Running all of them in the order listed is always right too."""
 
     MAIN = auto()
     SIDE = auto()  # Starts once the main launches listed before it are done.
-    JOINED = auto()  # The main lane, once the side lane is done.
+    JOINED = auto()  # The main queue, once the side queue is done.
 
 
 class Launch(NamedTuple):
@@ -75,53 +75,55 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     arguments: tuple[Buffer | Parameter | int, ...]
     settings: dict[str, Any]  # The kernel's constants and Triton's options, by name.
-    lane: Lane
+    queue: Queue
 
 
 class Schedule:
-    """Collects launches. Every kernel solver has the same five parameters.
+    """Collects the parameters of a call, its workspace and its launches."""
 
-    `matrices`  (batch, n, n), contiguous, at any address; only the triangle that `upper` (0 or 1) names is read
-    `values`    (batch, n)
-    `vectors`   (batch, n, n), eigenvector j in row j; a null pointer if only values are wanted
-    `info`      (batch,) int32; written once and never read, because it may be pinned host memory
-    """
-
-    def __init__(self, dtype: torch.dtype, hardware: Hardware, reduced: bool = False, graded: bool = False) -> None:
-        self.dtype = dtype
-        self.reduced = reduced  # Kernels may work with about 16 bits in place of fp32's 24.
-        self.graded = graded  # And with 11, for the matrices that can bear it.
-        self.word = torch.int64 if dtype == torch.float64 else torch.int32  # The integer of the same width.
+    def __init__(self, storage: torch.dtype, hardware: Hardware) -> None:
+        self.storage = storage  # Of the caller's matrices.
+        self.real = storage.to_real()  # The precision of the arithmetic.
+        self.double = self.real == torch.float64
+        self.word = torch.int64 if self.double else torch.int32  # The integer as wide as `real`.
         self.hardware = hardware
-        self.matrices = Parameter(0, dtype)
-        self.upper = Parameter(1, None)
-        self.values = Parameter(2, dtype)
-        self.vectors = Parameter(3, dtype)
-        self.info = Parameter(4, torch.int32)
+        self.parameters: list[Parameter] = []
         self.launches: list[Launch] = []
-        self.workspace = 0
+        self.workspace = 0  # The most bytes in use at once.
+        self._in_use = 0
         self._stage = "solve"
-        self._lane = Lane.MAIN
+        self._queue = Queue.MAIN
+
+    def parameter(self, dtype: torch.dtype | None) -> Parameter:
+        """Declares the next argument of a call."""
+        self.parameters.append(Parameter(len(self.parameters), dtype))
+        return self.parameters[-1]
 
     def reserve(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """Uninitialised room in the workspace."""
-        buffer = Buffer(dtype, self.workspace)
-        self.workspace += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        buffer = Buffer(dtype, self._in_use)
+        self._in_use += -(-prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        self.workspace = max(self.workspace, self._in_use)
         return buffer
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Room reserved inside is given to later stages. So only main launches inside may use it."""
+        in_use = self._in_use
+        yield
+        self._in_use = in_use
 
     def product_warps(self, warps: int = 4) -> int:
         """For a kernel with products. On sm_100, given 4 or 8 warps, Triton 3.6 fails to compile those of fp64."""
-        return (
-            16 if warps >= 4 and self.dtype == torch.float64 and self.hardware.capability // 10 in (10, 11) else warps
-        )
+        return 16 if warps >= 4 and self.double and self.hardware.capability // 10 in (10, 11) else warps
 
     @contextmanager
-    def stage(self, name: str, lane: Lane = Lane.MAIN) -> Iterator[None]:
-        """Names the launches inside, for profiles, and gives them their lane."""
-        outer = self._stage, self._lane
-        self._stage, self._lane = name, lane
+    def stage(self, name: str, queue: Queue = Queue.MAIN) -> Iterator[None]:
+        """Names the launches inside, for profiles, and gives them their queue."""
+        outer = self._stage, self._queue
+        self._stage, self._queue = name, queue
         yield
-        self._stage, self._lane = outer
+        self._stage, self._queue = outer
 
     def launch(
         self,
@@ -132,4 +134,4 @@ class Schedule:
     ) -> None:
         """Run-time arguments go by position and come first in the kernel's signature; constants go by name."""
         shape = (grid, 1) if isinstance(grid, int) else grid
-        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, self._lane))
+        self.launches.append(Launch(self._stage, kernel, shape, arguments, settings, self._queue))

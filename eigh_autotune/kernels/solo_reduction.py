@@ -5,7 +5,6 @@ never makes. Blocks on the diagonal are whole. One more row of blocks can lie in
 `Work` is replaced by its reflector (see `reflector.py`).
 """
 
-import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -103,9 +102,15 @@ def _totals(at: Place, terms: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _in_strip(t: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
+    """A thread's second entry."""
+    return SIZE + t % 64
+
+
+@gluon.jit
 def _owned(t: gl.tensor, SIZE: gl.constexpr, ROWS: gl.constexpr) -> gl.tensor:
     """The entries that a thread owns. With a strip it has a second one, as do other threads."""
-    return t + count(1) if ROWS <= SIZE else gl.where(count(2) == 0, t, SIZE + t % 64)
+    return t + count(1) if ROWS <= SIZE else gl.where(count(2) == 0, t, _in_strip(t, SIZE))
 
 
 @gluon.jit
@@ -115,7 +120,7 @@ def _gather(at: Place, k: gl.tensor, first: gl.tensor, SIZE: gl.constexpr, ROWS:
         corner = load(strip_entry(at, k - 1, k - 1, LINES), at.zero)
         a = load(strip_entry(at, k - 1, _owned(first, SIZE, ROWS), LINES), at.zero)
         y = add_shares(at, True) + add_shares(at, False)
-        y = gl.where(count(2) == 0, y, add_shares(moved(at, SIZE + first % 64 - first), True))
+        y = gl.where(count(2) == 0, y, add_shares(moved(at, _in_strip(first, SIZE) - first), True))
     else:
         corner, a = (
             load(at.start + ABOVE * at.line + by_width(at.zero.dtype, 4, 8) * (k - 1), at.zero),
@@ -209,7 +214,7 @@ def _eliminate_alone(
 def solo_capacity(schedule: Schedule, batch: int) -> int:
     """The highest row that one program should eliminate. A strip is slower than a team, but takes one processor."""
     hardware = schedule.hardware
-    if schedule.dtype == torch.float64:
+    if schedule.double:
         return 128
     return 320 if 2 * batch > hardware.processors and hardware.shared_memory > 150 * 1024 else 256
 
@@ -225,9 +230,9 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
                 SIZE=size,
                 ROWS=min(rows, -(-top // 64) * 64),
                 STOP=stop,
-                REDUCED=schedule.reduced,
-                num_warps=size * schedule.dtype.itemsize // 128,
+                REDUCED=batch.reduced,
+                num_warps=size * schedule.storage.itemsize // 128,
                 # Given no limit, the ptxas of CUDA 13 settles for 128 registers and spills half of the tile.
-                maxnreg=168 if size * schedule.dtype.itemsize == 512 else 255,
+                maxnreg=168 if size * schedule.storage.itemsize == 512 else 255,
             )
             top = stop

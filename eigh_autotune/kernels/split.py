@@ -2,7 +2,7 @@
 
 Operands are at most 2 in magnitude and are carried times SCALE, which keeps the low part of a unit vector normal.
 In memory a row holds its high parts and then its low parts. An fp64 operand is a single part, itself.
-A COARSE one (`grading.py`) is its high part alone, and leaves the room of the low parts unused.
+A COARSE one (`coarse.py`) is its high part alone, and leaves the room of the low parts unused.
 """
 
 import torch

@@ -3,15 +3,10 @@
 from dataclasses import replace
 
 import torch
-import triton.language as tl
 
+from eigh_autotune.kernels.parameters import Call
 from eigh_autotune.kernels.schedule import Schedule
 from eigh_autotune.kernels.split import part_type
-from eigh_autotune.problem import Info
-
-SOLVED = tl.constexpr(int(Info.SOLVED))
-NOT_FINITE = tl.constexpr(int(Info.NOT_FINITE))
-FAILED = tl.constexpr(int(Info.FAILED))
 
 
 class Batch:
@@ -20,12 +15,19 @@ class Batch:
     They are a slice of a batch of `whole`. Only that may choose among kernels: `size` sets grids and workspace.
     """
 
-    def __init__(self, schedule: Schedule, size: int, whole: int, n: int, padded: int) -> None:
-        real = schedule.dtype
+    def __init__(
+        self, schedule: Schedule, size: int, whole: int, n: int, padded: int, reduced: bool, adaptive: bool
+    ) -> None:
+        real = schedule.real
+        self.call = Call.declare(schedule)
+        self.reduced = reduced  # Kernels may work with about 16 bits in place of fp32's 24.
+        self.adaptive = adaptive  # And with 11, for the matrices that can bear it (`coarse.py`).
         self.size, self.whole, self.n, self.padded = size, whole, n, padded
-        self.work = schedule.reserve(real, size, padded, padded)  # The scaled matrix, then reflectors, then vectors.
+        self.work = schedule.reserve(
+            schedule.storage, size, padded, padded
+        )  # The scaled matrix, then reflectors, then vectors.
         self.parts = self.work.view(part_type(real))  # The same, as split vectors.
-        self.vectors = replace(schedule.vectors, aligned=n % 16 == 0)
+        self.vectors = replace(self.call.vectors, aligned=n % 16 == 0)
         self.diagonal = schedule.reserve(real, size, padded)
         self.subdiagonal = schedule.reserve(real, size, padded)
         self.status = schedule.reserve(torch.int32, size)
@@ -35,7 +37,7 @@ class Batch:
         self.kept = schedule.reserve(real, size, padded)  # The input's diagonal, by position.
         self.largest = schedule.reserve(schedule.word, size)  # About the `magnitude` of the largest coupled entry.
         self.norm = schedule.reserve(real, size)  # The input's 1-norm.
-        self.coarse = schedule.reserve(torch.int32, size)  # See `grading.py`.
+        self.coarse = schedule.reserve(torch.int32, size)  # See `coarse.py`.
 
     @property
     def whole_row(self) -> dict[str, int]:

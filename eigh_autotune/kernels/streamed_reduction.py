@@ -116,9 +116,9 @@ def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     top, size, padded = batch.n - 1, batch.size, batch.padded
     if top <= stop:
         return
-    v, w, *rows = (schedule.reserve(schedule.dtype, size, padded) for _ in range(4))
-    parts = schedule.reserve(schedule.dtype, size, padded // TILE.value, padded)
-    forms = schedule.reserve(schedule.dtype, size, (padded // TILE.value) ** 2)
+    v, w, *rows = (schedule.reserve(schedule.storage, size, padded) for _ in range(4))
+    parts = schedule.reserve(schedule.storage, size, padded // TILE.value, padded)
+    forms = schedule.reserve(schedule.storage, size, (padded // TILE.value) ** 2)
     row, stride = batch.work.at(top * padded), padded * padded
     for k in range(top, stop - 1, -1):
         blocks = k // TILE.value + 1

@@ -11,6 +11,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.releases import SHARED_BASE
+
 
 @gluon.constexpr_function
 def _layout(shape: list[int], warps: int) -> gl.BlockedLayout:
@@ -52,7 +54,7 @@ def shared_memory(BYTES: gl.constexpr) -> gl.tensor:
     room = gl.allocate_shared_memory(gl.int32, [(BYTES + 3) // 4, 1], flat)
     room.index(0).store(count(1))  # Or it would be dropped as unused.
     tl.debug_barrier()
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(SHARED_BASE, "=r", [], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -125,7 +127,7 @@ def load(address: gl.tensor, other: gl.tensor, mask: gl.tensor = True, RUN: gl.c
 def load_by_warp(address: gl.tensor) -> gl.tensor:
     """Four lines of 32 floats in shared memory, in one instruction: lane k gets entry k of each.
 
-    Lane k names 16 bytes, the (k % 8)th of line k // 8. Addresses come four at a time, and the first counts.
+    Queue k names 16 bytes, the (k % 8)th of line k // 8. Addresses come four at a time, and the first counts.
     """
     ptx: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(ptx, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)

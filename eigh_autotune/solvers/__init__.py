@@ -1,4 +1,4 @@
-"""The one list of solvers. Adding a solver is one file and one line here."""
+"""The one list of solvers. Adding a solver is one file and a few names here and in the package's `__init__`."""
 
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
 from eigh_autotune.solvers.block_jacobi import BlockJacobi
@@ -23,4 +23,18 @@ SOLVERS: tuple[type[Solver], ...] = (
 
 BY_NAME: dict[str, type[Solver]] = {solver.model_fields["name"].default: solver for solver in SOLVERS}
 
-__all__ = ["BY_NAME", "SOLVERS", "KernelSolver", "Solver", "TensorSolver"]
+__all__ = [
+    "BY_NAME",
+    "SDC",
+    "SOLVERS",
+    "BlockJacobi",
+    "CusolverSyev",
+    "CusolverSyevj",
+    "Jacobi",
+    "JacobiCPU",
+    "KernelSolver",
+    "Solver",
+    "TensorSolver",
+    "Torch",
+    "Tridiagonal",
+]

@@ -1,6 +1,8 @@
 """What every solver declares, and the two ways in which one can run."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -14,7 +16,7 @@ from eigh_autotune.problem import Problem, Solution
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-    from eigh_autotune.kernels.program import Program
+    from eigh_autotune.kernels.program import Launcher
     from eigh_autotune.kernels.schedule import Hardware, Schedule
 
 
@@ -26,6 +28,13 @@ class Solver(BaseModel, ABC):
     name: str
     revision: ClassVar[int] = 1  # Changes only when the knobs change meaning.
     capturable: ClassVar[bool] = False  # Runs inside a CUDA graph capture.
+    long_shot: ClassVar[bool] = False  # Usually far behind, so a search turns to it after it has moved others' knobs.
+    library: ClassVar[int | None] = None  # For a vendor's routine, its turn among the baselines, likely winner first.
+
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        """Its place where nothing has been measured, lowest first. Those with none follow as in `SOLVERS`."""
+        return math.inf
 
     @abstractmethod
     def supports(self, problem: Problem) -> bool:
@@ -57,6 +66,10 @@ class TensorSolver(Solver):
         """Whether accuracy depends on the data, so that each result must be checked."""
         return True
 
+    def bare(self, problem: Problem) -> Callable[[torch.Tensor], object]:
+        """The method with none of our conditioning or checks, as a baseline. It takes parts of the problem too."""
+        return lambda a: self.solve(a, problem._replace(batch=a.shape[0], n=a.shape[1]))
+
     @abstractmethod
     def solve(self, a: torch.Tensor, problem: Problem) -> Solution:
         """Solves `a`: (problem.batch, n, n), contiguous, finite, both triangles filled, entries scaled to about 1.
@@ -86,14 +99,14 @@ class KernelSolver(Solver):
     def memory(self, problem: Problem, size: int | None = None) -> int:
         return self._schedule_here(problem, size).workspace
 
-    def program(self, problem: Problem, size: int | None = None) -> "Program":
+    def launcher(self, problem: Problem, size: int | None = None) -> "Launcher":
         """The schedule, compiled and loaded on the problem's device. Raises `KernelError` if that cannot be done."""
         schedule = self._schedule_here(problem, size)
         try:
             imports.load("eigh_autotune.kernels.program")
-            from eigh_autotune.kernels.program import Program
+            from eigh_autotune.kernels.program import Launcher
 
-            return Program(schedule, problem.device)
+            return Launcher(schedule, problem.device)
         except Exception as error:
             blame_kernels(Failure.COMPILING, error)
 

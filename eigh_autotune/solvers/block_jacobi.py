@@ -5,7 +5,7 @@ the rotations are applied to A and to the basis by batched products. Before each
 A is formed in it afresh, so the rounding errors of earlier sweeps do not add up and these can run at a lower precision.
 """
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -32,6 +32,8 @@ ROUGH = 1e-3  # While a residual is above this part of |A|_F, the errors of a lo
 
 class BlockJacobi(TensorSolver):
     """Simple and parallel, but seldom the fastest: a sweep has as much arithmetic as a whole tridiagonal solve."""
+
+    long_shot: ClassVar[bool] = True
 
     name: Literal["block_jacobi"] = "block_jacobi"
     block: int = Field(default=16, ge=1, le=128)

@@ -1,6 +1,6 @@
 """cuSOLVER's tridiagonal method: `XsyevBatched`, or `Xsyevd` one matrix at a time over several streams."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -12,6 +12,7 @@ from eigh_autotune.solvers import cusolver
 from eigh_autotune.solvers.base import TensorSolver
 from eigh_autotune.solvers.cusolver import Chunk
 from eigh_autotune.solvers.torch_eigh import BATCHED_WORKSPACE, LARGEST_CHUNK
+from eigh_autotune.streams import forked
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -25,9 +26,15 @@ _workspace_sizes: dict[tuple[Problem, bool], tuple[int, int]] = {}
 class CusolverSyev(TensorSolver):
     """The vendor's best for most shapes, and the choice for complex matrices on a GPU."""
 
+    library: ClassVar[int | None] = 0
+
     name: Literal["cusolver_syev"] = "cusolver_syev"
     chunk: int = Field(default=LARGEST_CHUNK, ge=1, le=LARGEST_CHUNK)  # The most matrices in one batched call.
     streams: int = Field(default=0, ge=0, le=16)  # 0 for the batched routine.
+
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        return 2
 
     def supports(self, problem: Problem) -> bool:
         if not cusolver.available(problem) or problem.n > LARGEST_N:
@@ -94,14 +101,9 @@ def _spread(chunks: list[Chunk], problem: Problem, count: int) -> None:
     caller = torch.cuda.current_stream(problem.device)
     streams = [torch.cuda.Stream(problem.device) for _ in range(count)]
 
-    def lane(index: int) -> None:
+    def work(index: int) -> None:
         with torch.cuda.device(problem.device), torch.cuda.stream(streams[index]):
             _run(chunks[index::count], problem, batched=False)
 
-    for stream in streams:
-        stream.wait_stream(caller)
-    try:
-        in_threads(lane, range(count), count)
-    finally:
-        for stream in streams:
-            caller.wait_stream(stream)
+    with forked(caller, streams):
+        in_threads(work, range(count), count)

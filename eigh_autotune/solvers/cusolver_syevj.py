@@ -1,6 +1,6 @@
 """cuSOLVER's batched Jacobi method, `?syevjBatched` and `?heevjBatched`."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -26,6 +26,8 @@ _workspace_lengths: dict[tuple[Problem, int], int] = {}
 
 class CusolverSyevj(TensorSolver):
     """The vendor's best for very many tiny matrices."""
+
+    library: ClassVar[int | None] = 1
 
     name: Literal["cusolver_syevj"] = "cusolver_syevj"
     # The off-diagonal norm to stop at, in units of eps times the matrix's norm; 0 for the library's own.

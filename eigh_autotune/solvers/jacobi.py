@@ -23,6 +23,10 @@ class Jacobi(KernelSolver):
     packing: Literal["thread", "warp", "block"] = "warp"  # What holds one matrix; narrow ones share a warp.
     warps: Literal[1, 2, 4] = 1  # In a program.
 
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        return 0 if problem.n <= LARGEST["thread"] else super().preference(problem)
+
     def supports(self, problem: Problem) -> bool:
         return problem.n <= LARGEST[self.packing] and super().supports(problem)
 
@@ -44,9 +48,9 @@ class Jacobi(KernelSolver):
     def schedule(self, problem: Problem, hardware: Hardware, size: int | None = None) -> Schedule:
         from eigh_autotune.kernels.jacobi_thread import jacobi_thread
         from eigh_autotune.kernels.jacobi_tile import jacobi_tile
+        from eigh_autotune.kernels.parameters import Call
 
         schedule, size = Schedule(problem.dtype, hardware), size or problem.batch
-        arrays = schedule.matrices, schedule.upper, schedule.values, schedule.vectors, schedule.info
         if self.packing == "thread":
             block = WARP * self.warps
             kernel, sizes, shape = jacobi_thread, [], {"N": problem.n}
@@ -57,7 +61,7 @@ class Jacobi(KernelSolver):
         schedule.launch(
             kernel,
             -(-size // block),
-            *arrays,
+            *Call.declare(schedule),
             size,
             self.sweeps,
             *sizes,

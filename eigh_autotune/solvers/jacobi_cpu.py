@@ -31,6 +31,10 @@ class JacobiCPU(TensorSolver):
     chunk: int = Field(default=65536, ge=1, le=1 << 20)  # Matrices at a time.
     sweeps: int = Field(default=30, ge=1, le=64)  # A cap: a chunk stops when its matrices have converged.
 
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        return 0 if problem.batch >= 4096 else super().preference(problem)
+
     def supports(self, problem: Problem) -> bool:
         return problem.device.type == "cpu" and problem.dtype in (torch.float32, torch.float64) and problem.n <= LARGEST
 

@@ -1,31 +1,19 @@
-"""Which solver to try first when nothing has been measured."""
+"""The solvers in the orders in which they are tried, from what each says of itself."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import BY_NAME, Solver
-
-# Name, device type, largest n and smallest batch at which a solver holds its place. The rest follow as in `SOLVERS`.
-PREFERENCE = (
-    ("jacobi", "cuda", 8, 1),
-    ("tridiagonal", "cuda", math.inf, 1),
-    ("cusolver_syev", "cuda", math.inf, 1),
-    ("torch", "cuda", math.inf, 1),
-    ("jacobi_cpu", "cpu", 8, 4096),
-    ("torch", "cpu", math.inf, 1),
-)
-
-# Usually far behind, so a search turns to them after it has moved the others' knobs.
-LONG_SHOTS = ("sdc", "block_jacobi")
+from eigh_autotune.solvers import BY_NAME, Solver, TensorSolver
 
 
-def defaults(problem: Problem) -> Iterator[Solver]:
+def defaults(problem: Problem, without: Collection[str] = ()) -> Iterator[Solver]:
     """Every solver whose default knobs support the problem, the most promising first. Asking one may load a library."""
-    first = [
-        name
-        for name, device, n, batch in PREFERENCE
-        if device == problem.device.type and problem.n <= n and problem.batch >= batch
-    ]
-    solvers = (BY_NAME[name].default(problem) for name in dict.fromkeys([*first, *BY_NAME]) if name in BY_NAME)
+    kinds = [kind for name, kind in BY_NAME.items() if name not in without]
+    solvers = (kind.default(problem) for kind in sorted(kinds, key=lambda kind: kind.preference(problem)))
     return (solver for solver in solvers if solver.supports(problem))
+
+
+def libraries(problem: Problem) -> list[TensorSolver]:
+    """The vendors' routines among them. The likely winner is first, since its time cuts the others short."""
+    found = [each for each in defaults(problem) if isinstance(each, TensorSolver) and each.library is not None]
+    return sorted(found, key=lambda solver: solver.library or 0)

@@ -9,7 +9,7 @@ size and scale, those of like size are padded into one batch, and one whose halv
 another shift. That costs one wait for the device on each level.
 """
 
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -45,6 +45,8 @@ class Segment(NamedTuple):
 
 class SDC(TensorSolver):
     """Nearly all matrix products, but tens of times the arithmetic of a tridiagonal reduction."""
+
+    long_shot: ClassVar[bool] = True
 
     name: Literal["sdc"] = "sdc"
     boosted: int = Field(default=10, ge=0, le=40)  # Sign iterations that widen the gap at the shift,

@@ -10,7 +10,7 @@ from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.jacobi import Jacobi
 
 if TYPE_CHECKING:
-    from eigh_autotune.kernels.program import Program
+    from eigh_autotune.kernels.program import Launcher
 
 
 def can_diagonalise(width: int, problem: Problem) -> bool:
@@ -33,8 +33,8 @@ def diagonalise(blocks: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _jacobi(problem: Problem) -> "Program":
-    return Jacobi().program(problem)
+def _jacobi(problem: Problem) -> "Launcher":
+    return Jacobi().launcher(problem)
 
 
 def set_apart(blocks: Tensor, padding: Tensor) -> Tensor:

@@ -1,17 +1,17 @@
 """`torch.linalg.eigh`: LAPACK on the CPU, and torch's choice among cuSOLVER's routines on a GPU."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from eigh_autotune.accuracy import gate, widen
-from eigh_autotune.checking import orthogonality_loss
-from eigh_autotune.conditioning import sort_pairs
 from eigh_autotune.parallel import in_threads
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
+from eigh_autotune.solvers.results import orthogonality_loss, sort_pairs
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -22,13 +22,22 @@ BATCHED_WORKSPACE = 272 << 10
 LARGEST_CHUNK = 16384
 UNDIVIDED = 25  # Up to this n, LAPACK does not divide and conquer.
 
+# Bound on import, so that they stay torch's own under `patch()`.
+torch_eigh, torch_eigvalsh = torch.linalg.eigh, torch.linalg.eigvalsh
+
 
 class Torch(TensorSolver):
     """Runs wherever torch does. On the CPU torch takes one matrix at a time, so threads help with many small ones."""
 
+    library: ClassVar[int | None] = 2
+
     name: Literal["torch"] = "torch"
     chunk: int = Field(default=LARGEST_CHUNK, ge=1, le=LARGEST_CHUNK)  # The most matrices in one call.
     threads: int = Field(default=1, ge=1, le=1024)  # Calls in flight on the CPU.
+
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        return 3
 
     def supports(self, problem: Problem) -> bool:
         return self.threads == 1 or problem.device.type == "cpu"
@@ -65,6 +74,13 @@ class Torch(TensorSolver):
         if drifts and problem.n <= 2 * UNDIVIDED:
             solution = _with_rayleigh_quotients(a, solution)
         return solution if problem.vectors else solution._replace(vectors=None)
+
+    def bare(self, problem: Problem) -> Callable[[Tensor], object]:
+        """On a GPU, torch fails or runs out of memory on a batch much longer than a chunk."""
+        solve = torch_eigh if problem.vectors else torch_eigvalsh
+        return lambda a: (
+            [solve(each) for each in a.split(self.chunk)] if a.is_cuda and len(a) > self.chunk else solve(a)
+        )
 
     def _in_chunks(self, a: Tensor, vectors: bool) -> Solution:
         threads = min(self.threads, torch.get_num_threads())

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 8192
 Precision = Literal["full", "reduced", "graded"]
+ADAPTIVE: Precision = "graded"  # The name that stored plans have for adaptive precision.
 
 
 class Tridiagonal(KernelSolver):
@@ -29,6 +30,10 @@ class Tridiagonal(KernelSolver):
     slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
     precision: Precision = "full"  # For the `fast` tier: 16 bits where that is quicker, or 11 if a matrix bears it.
+
+    @classmethod
+    def preference(cls, problem: Problem) -> float:
+        return 1
 
     def supports(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
@@ -62,7 +67,7 @@ class Tridiagonal(KernelSolver):
         n = problem.n
         if n > FUSED:
             rows = problem.batch * n
-            # Few small matrices can bear graded precision, and the others pay for the attempt.
+            # Few small matrices can bear adaptive precision, and the others pay for the attempt.
             precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
             return cls(slab=128 if rows >= 12288 else 64, lanes=4 if rows <= 65536 else 1, precision=precision)
         if n <= 16:
@@ -87,8 +92,7 @@ class Tridiagonal(KernelSolver):
         from eigh_autotune.kernels.fused import solve_fused
         from eigh_autotune.kernels.schedule import Schedule
 
-        precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
-        schedule = Schedule(problem.dtype, hardware, reduced=precision != "full", graded=precision == "graded")
+        schedule = Schedule(problem.dtype, hardware)
         if self._is_one_launch(problem):
             solve_fused(schedule, size or problem.batch, problem.n, problem.vectors, self.warps)
         else:
@@ -96,33 +100,35 @@ class Tridiagonal(KernelSolver):
         return schedule
 
     def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int) -> None:
-        from eigh_autotune.kernels import conditioning, eigenvalues, eigenvectors, grading, orthogonality, reduction
+        from eigh_autotune.kernels import coarse, conditioning, eigenvalues, eigenvectors, orthogonality, reduction
         from eigh_autotune.kernels.back_transform import BackTransform
         from eigh_autotune.kernels.panels import make_panels, refine_panels
-        from eigh_autotune.kernels.schedule import Lane
+        from eigh_autotune.kernels.schedule import Queue
         from eigh_autotune.kernels.state import Batch
 
-        batch = Batch(schedule, size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED)
-        with schedule.stage("conditioning"):
+        precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
+        sizes = size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED
+        batch = Batch(schedule, *sizes, reduced=precision != "full", adaptive=precision == ADAPTIVE)
+        with schedule.stage("conditioning"), schedule.scratch():
             conditioning.condition(schedule, batch)
-        with schedule.stage("reduction"):
+        with schedule.stage("reduction"), schedule.scratch():
             reduction.reduce(schedule, batch, self.occupancy)
-        with schedule.stage("back-transformation", Lane.SIDE if self.overlap else Lane.MAIN):
+        with schedule.stage("back-transformation", Queue.SIDE if self.overlap else Queue.MAIN):
             panels = make_panels(schedule, batch) if problem.vectors else None
         with schedule.stage("eigenvalues"):
             tables, stride = eigenvalues.find_values(schedule, batch, self.lanes)
         if panels is None:
             return
-        if schedule.graded:
-            with schedule.stage("back-transformation", Lane.JOINED):
-                grading.grade(schedule, batch)
+        if batch.adaptive:
+            with schedule.stage("back-transformation", Queue.JOINED):
+                coarse.find_coarse(schedule, batch)
                 refine_panels(schedule, batch, panels)
         back = BackTransform(schedule, batch, panels, self.slab, self.chunk)
-        with schedule.stage("eigenvectors", Lane.JOINED):
+        with schedule.stage("eigenvectors", Queue.JOINED):
             for vectors, group in eigenvectors.merges(schedule, batch, tables, stride):
                 with schedule.stage("back-transformation"):
                     back.apply(vectors, group)
-        if schedule.graded:
+        if batch.adaptive:
             with schedule.stage("orthogonality"):
                 orthogonality.restore_orthogonality(schedule, batch)
 
@@ -136,4 +142,4 @@ def _precisions(problem: Problem) -> tuple[Precision, ...]:
     """Those that act on a problem. A lower one acts as the last of these."""
     if problem.accuracy != "fast" or problem.dtype != torch.float32 or problem.n <= FUSED:
         return ("full",)
-    return ("full", "reduced", "graded") if problem.vectors else ("full", "reduced")
+    return ("full", "reduced", ADAPTIVE) if problem.vectors else ("full", "reduced")

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eigh_autotune import libraries
 from eigh_autotune.accuracy import Errors
+from eigh_autotune.benchmark import baseline, clock
 from eigh_autotune.execution import Executor
+from eigh_autotune.plan import Baseline
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
 from eigh_autotune.tuning import gate, probes
@@ -55,7 +56,7 @@ class Bench:
     def __init__(self) -> None:
         self._probes = lru_cache(maxsize=2)(probes.probes)
         self._input: tuple[Problem, Tensor] | None = None
-        self._part_times: dict[tuple[Problem, Solver, bool], list[float]] = {}
+        self._part_times: dict[tuple[Problem, Solver], list[float]] = {}
 
     @gate.isolated()
     def fit(self, problem: Problem, solver: Solver, limit: float) -> Timing:
@@ -78,29 +79,26 @@ class Bench:
             problem = problem._replace(batch=problem.batch // 2)
 
     @gate.isolated()
-    def time(self, problem: Problem, solver: Solver, limit: float, bare: bool = False) -> Timing:
-        """The median time on dense input, fallbacks included, unless a part shows that it must exceed `limit`.
-
-        `bare` times the solver's library routine as a baseline instead.
-        """
+    def time(self, problem: Problem, solver: Solver, limit: float) -> Timing:
+        """The median time on dense input, fallbacks included, unless a part shows that it must exceed `limit`."""
         self._dense(problem)
         before = math.inf
         for part in _parts(problem, solver, limit):
-            known = self._part_times.setdefault((part, solver, bare), [])
+            known = self._part_times.setdefault((part, solver), [])
             # A first run may load or compile, so it takes two to condemn.
             while not known or _bound(problem, part, min(known), before) > limit:
                 if len(known) == 2:
                     return Timing(min(known), part.batch, part.n)
-                known.append(_clock(self._runner(part, solver, bare), part.device))
+                known.append(clock.seconds(self._runner(part, solver), part.device))
             before = min(known)
-        run = self._runner(problem, solver, bare)
-        samples = [_clock(run, problem.device)]
-        warm = before < math.inf and (bare or problem.device.type == "cpu")  # The parts ran, and nothing compiles.
+        run = self._runner(problem, solver)
+        samples = [clock.seconds(run, problem.device)]
+        warm = before < math.inf and problem.device.type == "cpu"  # The parts ran, and nothing compiles.
         if warm and samples[0] > LONG_SECONDS:
             return Timing(samples[0], problem.batch, problem.n)
-        samples = [_clock(run, problem.device)]
+        samples = [clock.seconds(run, problem.device)]
         while sum(samples) < SAMPLE_SECONDS and len(samples) < MOST_SAMPLES and min(samples) < 2 * limit:
-            samples.append(_clock(run, problem.device))
+            samples.append(clock.seconds(run, problem.device))
         return Timing(median(samples), problem.batch, problem.n)
 
     @gate.isolated()
@@ -119,7 +117,7 @@ class Bench:
         """Each entrant's times, taken in turns for about `seconds` and at least once, on dense or diagonal input."""
         a = probes.diagonal(self._dense(problem)) if diagonal else self._dense(problem)
         runs = [partial(Executor(solver, problem, shortcut), a) for solver, shortcut in entrants]
-        first = [_clock(run, problem.device) for run in runs]
+        first = [clock.seconds(run, problem.device) for run in runs]
         # A first run warms up. Only long ones count too, and never the shortcut's answer, which loads kernels.
         counts = min(first) > LONG_SECONDS and not diagonal
         samples = [[each] if counts else [] for each in first]
@@ -128,23 +126,32 @@ class Bench:
             if samples[0] and time.perf_counter() > deadline:
                 break
             for place in range(turn, turn + len(runs)):
-                samples[place % len(runs)].append(_clock(runs[place % len(runs)], problem.device))
+                samples[place % len(runs)].append(clock.seconds(runs[place % len(runs)], problem.device))
         return samples
+
+    @gate.isolated()
+    def baseline(self, problem: Problem, limit: float) -> Baseline | None:
+        """The fastest bare library, or None if calls of `limit` seconds cannot show which it is."""
+        results = baseline.race(baseline.routines(problem), [self._dense(problem)], limit, SAMPLE_SECONDS)
+        if all(each.milliseconds is None for each in results):
+            return None
+        milliseconds, name = baseline.winner(results)
+        return Baseline(solver=name, milliseconds=milliseconds)
 
     def _affordable(self, problem: Problem, solver: Solver, limit: float) -> Problem:
         """The first part whose successor could take over `limit`, were time proportional to work; else the whole."""
         for part, following in pairwise([*_parts(problem, solver, limit), problem]):
             self._dense(part)
-            run = self._runner(part, solver, bare=False)
+            run = self._runner(part, solver)
             growth = following.batch / part.batch * (following.n / part.n) ** 3
-            if all(_clock(run, part.device) * growth > limit for _ in range(2)):
+            if all(clock.seconds(run, part.device) * growth > limit for _ in range(2)):
                 return part
         return problem
 
-    def _runner(self, problem: Problem, solver: Solver, bare: bool) -> Callable[[], object]:
+    def _runner(self, problem: Problem, solver: Solver) -> Callable[[], object]:
         assert self._input is not None
         a = self._input[1][: problem.batch, : problem.n, : problem.n].contiguous()
-        return partial(libraries.routine(solver.name, problem) if bare else Executor(solver, problem), a)
+        return partial(Executor(solver, problem), a)
 
     def _dense(self, problem: Problem) -> Tensor:
         if self._input is None or self._input[0] != problem:
@@ -159,7 +166,7 @@ def _parts(problem: Problem, solver: Solver, limit: float) -> list[Problem]:
     if isinstance(solver, KernelSolver) or limit == math.inf:
         return []
     # Sizes are powers, so that other problems have the same parts.
-    smallest = SMALLEST_LIBRARY_CORNER if solver.name in libraries.LIBRARIES else SMALLEST_CORNER
+    smallest = SMALLEST_CORNER if solver.library is None else SMALLEST_LIBRARY_CORNER
     sizes = [smallest << power for power in range(problem.n.bit_length())]
     batches = [GROWTH**power for power in range(problem.batch.bit_length())]
     corners = [problem._replace(batch=1, n=n) for n in sizes if 2 * n**2 <= problem.n**2]
@@ -176,13 +183,3 @@ def _bound(whole: Problem, part: Problem, seconds: float, before: float) -> floa
     if seconds >= math.sqrt(GROWTH) * before:
         return seconds * min(math.sqrt(whole.input_bytes / part.input_bytes), GROWTH)
     return seconds
-
-
-def _clock(run: Callable[[], object], device: torch.device) -> float:
-    """Wall time from an idle stream to a finished result."""
-    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else int
-    wait()
-    began = time.perf_counter()
-    run()
-    wait()
-    return time.perf_counter() - began

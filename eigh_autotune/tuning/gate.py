@@ -6,9 +6,8 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from eigh_autotune import accuracy
+from eigh_autotune import accuracy, torch_internals
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.execution import Executor
 from eigh_autotune.problem import Info, Problem, Solution
@@ -24,10 +23,10 @@ CROWD_ELEMENTS, CROWD = 1 << 26, 1 << 16
 def isolated() -> Iterator[None]:
     """Sets aside the calling thread's modes: gradients, autocast, default device, transforms and interceptors."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        _disable_current_modes(),
+        torch_internals.without_function_modes(),
+        torch_internals.without_transforms(),
+        torch_internals.without_autocast(),
+        torch_internals.without_dispatch_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):

@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 
-from eigh_autotune import settings, store
+from eigh_autotune import settings
 from eigh_autotune.plan import Key, Plan
 from eigh_autotune.problem import Problem
+from eigh_autotune.store import Store
 from eigh_autotune.tuning import SearchError
 from eigh_autotune.tuning.bench import Bench
 from eigh_autotune.tuning.progress import Progress
@@ -96,31 +97,32 @@ def tune_all(
 ) -> Iterator[Outcome]:
     """Gives each problem a plan in `folder`, saved before it is yielded. Raises OSError if that cannot be written.
 
-    A finished plan that is there already is kept, unless `force` is set. One that was cut short is searched further,
-    after the keys that have none. `budget` is asked when a key's turn comes.
+    A finished plan that is there already is kept, unless `force` is set. One that was cut short, or has not met
+    every solver, is searched further, after the keys that have none. `budget` is asked when a key's turn comes.
     """
-    started = datetime.now(UTC)
-    queue = deque(sorted(one_per_key(problems), key=lambda problem: _saved(problem, folder) is not None))
+    store, started = Store(folder, settings.current().plans), datetime.now(UTC)
+    queue = deque(sorted(one_per_key(problems), key=lambda problem: _saved(problem, store) is not None))
     patience = 0.0
     while queue:
         problem = queue.popleft()
         with ExitStack() as turn:
             try:
-                with settings.configure(cache=folder):
-                    held = turn.enter_context(store.lock(Key.of(problem), patience))
+                held = turn.enter_context(store.lock(Key.of(problem), patience))
             except TimeoutError:
                 queue.append(problem)
                 patience = POLL
                 continue
-            saved = _saved(problem, folder)
+            saved = _saved(problem, store)
             # A plan that is newer than this run is another process's share of the work.
-            if saved and (saved.created > started or not (force or saved.cut_short or saved.is_stale)):
+            if saved and (
+                saved.created > started or not (force or saved.cut_short or saved.is_stale or saved.unmet(problem))
+            ):
                 outcome = Outcome(problem, "kept", saved)
             else:
                 report = partial(progress, problem) if progress else None
-                outcome = _tune(problem, budget(problem), folder, bench, None if force else saved, report, held)
+                outcome = _tune(problem, budget(problem), store, bench, None if force else saved, report, held)
         if outcome.plan and folder != settings.current().cache:  # A folder that is to be shipped holds plans alone.
-            store.beside(Key.of(problem), ".lock", folder).unlink(missing_ok=True)
+            store.beside(Key.of(problem), ".lock").unlink(missing_ok=True)
         yield outcome
 
 
@@ -136,16 +138,15 @@ def forget_journals(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _saved(problem: Problem, folder: Path) -> Plan | None:
-    with settings.configure(cache=folder):
-        plans = [stored.plan for stored in store.find(Key.of(problem), ("cache",))]
+def _saved(problem: Problem, store: Store) -> Plan | None:
+    plans = [stored.plan for stored in store.find(Key.of(problem), ("cache",))]
     return next((plan for plan in plans if plan.solver_for(problem)), None)
 
 
 def _tune(
     problem: Problem,
     budget: float,
-    folder: Path,
+    store: Store,
     bench: RemoteBench,
     previous: Plan | None,
     progress: Callable[[Progress], None] | None,
@@ -153,10 +154,9 @@ def _tune(
 ) -> Outcome:
     from eigh_autotune.tuning.search import search
 
-    journal = store.beside(Key.of(problem), JOURNAL, folder)
+    journal = store.beside(Key.of(problem), JOURNAL)
     storage = _open_journal(journal) if holds_key else None  # Searches that share a journal would spoil it.
-    with settings.configure(cache=folder):
-        seeds = store.seeds(problem)
+    seeds = store.seeds(problem)
     bench.prepare(problem.device)
     try:
         while True:
@@ -170,7 +170,7 @@ def _tune(
                 bench=cast(Bench, bench),
                 progress=progress,
             )
-            store.write(previous, folder)
+            store.write(previous)
             lost = bench.seconds_lost - lost_before
             budget -= time.monotonic() - began - lost
             if not (lost and budget > 0):  # Time lost with a worker is given back.

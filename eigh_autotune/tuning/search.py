@@ -21,12 +21,11 @@ from typing import Any
 from optuna.storages import BaseStorage
 
 from eigh_autotune.interruptions import pass_on, suppress
-from eigh_autotune.libraries import LIBRARIES, supporting
 from eigh_autotune.log import logger
 from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
-from eigh_autotune.solvers.preference import LONG_SHOTS, defaults
+from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.tuning import SearchError, TooSlowError, gate
 from eigh_autotune.tuning.bench import Bench, Entrant, Timing
 from eigh_autotune.tuning.progress import Progress
@@ -99,7 +98,7 @@ class _Search:
         for solver, outcome in first.items():
             if solver not in self.trials:
                 self.attempt(solver, outcome)
-        likely = [solver for solver in starts if solver.name not in LONG_SHOTS]
+        likely = [solver for solver in starts if not solver.long_shot]
         for solver in self.owed(likely, resumed=previous is not None):
             self.attempt(solver)
         finished = self.work_through(self.untried(likely))
@@ -218,7 +217,7 @@ class _Search:
         """
         untried = list(self.untried(likely))
         kernels = [solver for solver in likely if isinstance(solver, KernelSolver)]
-        rivals = kernels + [solver for solver in likely if solver.name in LIBRARIES][:1]
+        rivals = kernels + [solver for solver in likely if solver.library is not None][:1]
         return [
             solver for solver in untried if (self.insist and solver in rivals) or (resumed and solver is untried[0])
         ]
@@ -360,24 +359,15 @@ class _Search:
     def baseline(self, limit: float = math.inf) -> Baseline | None:
         """The fastest bare library, or None if calls of `limit` seconds in the time left cannot show which it is."""
         self.report("the baseline")
-        best = None
-        for solver in supporting(self.problem):
-            affordable = min((self.budget - self.elapsed) / 3, limit)
-            if affordable <= 0:
-                return None
-            try:
-                timing = self.bench.time(
-                    self.problem, solver, best.milliseconds / 1e3 if best else affordable, bare=True
-                )
-            except Exception as error:
-                pass_on(error)
-                logger.debug("could not time bare %s: %s", solver.name, _reason(error))
-                continue
-            if not timing.covers(self.problem) and best is None:
-                return None
-            if timing.covers(self.problem) and (best is None or 1e3 * timing.seconds < best.milliseconds):
-                best = Baseline(solver=solver.name, milliseconds=1e3 * timing.seconds)
-        return best
+        affordable = min((self.budget - self.elapsed) / 3, limit)
+        if affordable <= 0 or (self.problem.batch == 1 and affordable < self.seconds(self.lead)):  # It has no slices.
+            return None
+        try:
+            return self.bench.baseline(self.problem, affordable)
+        except Exception as error:
+            pass_on(error)
+            logger.debug("could not time the baseline: %s", _reason(error))
+            return None
 
 
 def _may_mend(trial: Trial) -> bool:

@@ -21,7 +21,7 @@ SMALL_SPACE = 12  # Settings. Up to this many are enumerated; more are sampled.
 FEW_VALUES = 5  # A numeric knob with more is moved one step at a time.
 MOST_REPEATS = 12  # Draws that give nothing new, after which the sampler has converged.
 
-# Optuna announces each study. The program may use Optuna too, so only the lines about our studies are dropped.
+# Optuna announces each study. The application may use Optuna too, so only the lines about our studies are dropped.
 for _name in ("optuna.storages._in_memory", "optuna.storages.journal._storage", "optuna.study.study"):
     logging.getLogger(_name).addFilter(lambda record: PREFIX not in record.getMessage())
 

@@ -23,16 +23,16 @@ LIMIT = tl.constexpr(gate(1, "fast").residual * 2.0**-23)
 
 
 @triton.jit
-def has_grade(Coarse: tl.tensor, b: tl.tensor, COARSE: tl.constexpr, GRADED: tl.constexpr) -> tl.tensor:
-    """Whether matrix b takes the work that was compiled for COARSE. Unless the kernel is GRADED, all do."""
-    if GRADED:
+def is_served(Coarse: tl.tensor, b: tl.tensor, COARSE: tl.constexpr, ADAPTIVE: tl.constexpr) -> tl.tensor:
+    """Whether matrix b takes the work that was compiled for COARSE. Unless the kernel is ADAPTIVE, all do."""
+    if ADAPTIVE:
         return tl.load(Coarse + b) == COARSE
     else:
         return tl.constexpr(True)
 
 
 @triton.jit(do_not_specialize=["n"])
-def _grade(
+def _forecast(
     Values: tl.tensor,
     Norm: tl.tensor,
     Count: tl.tensor,
@@ -52,7 +52,7 @@ def _grade(
     tl.store(Coarse + b, (bearable & (tl.load(Count + b) == n)).to(tl.int32))
 
 
-def grade(schedule: Schedule, batch: Batch) -> None:
+def find_coarse(schedule: Schedule, batch: Batch) -> None:
     """Fills `batch.coarse`, from the caller's eigenvalues. No matrix with decoupled rows is coarse."""
-    arguments = (schedule.values, batch.norm, batch.count, batch.coarse, batch.n)
-    schedule.launch(_grade, batch.size, *arguments, **batch.whole_row)
+    arguments = (batch.call.values, batch.norm, batch.count, batch.coarse, batch.n)
+    schedule.launch(_forecast, batch.size, *arguments, **batch.whole_row)
