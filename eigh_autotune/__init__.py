@@ -1,13 +1,13 @@
 """A self-tuning drop-in for `torch.linalg.eigh`."""
 
-from eigh_autotune.api import eigh, eigh_ex, eigvalsh
-from eigh_autotune.dispatch import MissingPlanError
-from eigh_autotune.explanation import Explanation
-from eigh_autotune.many import eigh_many
-from eigh_autotune.patching import patch
-from eigh_autotune.plan import Plan
-from eigh_autotune.planning import explain, tune
-from eigh_autotune.settings import configure
+from eigh_autotune.dispatch.explanation import Explanation
+from eigh_autotune.dispatch.select import MissingPlanError
+from eigh_autotune.foundation.settings import configure
+from eigh_autotune.interface.api import eigh, eigh_ex, eigvalsh
+from eigh_autotune.interface.many import eigh_many
+from eigh_autotune.interface.patching import patch
+from eigh_autotune.interface.tune import explain, tune
+from eigh_autotune.plans.format import Plan
 from eigh_autotune.solvers import (
     SDC,
     BlockJacobi,

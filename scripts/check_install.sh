@@ -14,7 +14,9 @@ env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$root"
 for source in dist/*.whl "git+file://$root"; do
     echo "Installing $source"
     env/bin/pip install --quiet "$source"
-    diff -r "$root/plans" env/lib/python*/site-packages/eigh_autotune/plans
+    diff -r "$root/plans" env/lib/python*/site-packages/eigh_autotune/plans/shipped
+    env/bin/python -c 'from eigh_autotune.plans.store import Store; assert Store.current().listing(("shipped",))'
+    ls env/lib/python*/site-packages/eigh_autotune/py.typed > /dev/null
 
     export EIGH_AUTOTUNE_CACHE
     EIGH_AUTOTUNE_CACHE=$(mktemp -d "$scratch/cache.XXXX")

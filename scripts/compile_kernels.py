@@ -27,8 +27,8 @@ import triton
 from triton.runtime import JITFunction
 
 import eigh_autotune
-from eigh_autotune.kernels.compiler import Variant
-from eigh_autotune.kernels.schedule import Hardware
+from eigh_autotune.kernels.runtime.compiler import Variant
+from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import SOLVERS, KernelSolver
 from eigh_autotune.tuning.space import Space

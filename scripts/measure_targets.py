@@ -24,15 +24,17 @@ from typing import Any
 
 import torch
 
-from eigh_autotune import accuracy, configure, dispatch, eigh, explain, settings
-from eigh_autotune.benchmark import clock
-from eigh_autotune.execution import Executor
+from eigh_autotune import accuracy, configure, eigh, explain
+from eigh_autotune.dispatch import select
+from eigh_autotune.execution.executor import Executor
+from eigh_autotune.execution.runners import outputs
 from eigh_autotune.families import STRUCTURED, generate
-from eigh_autotune.kernels.schedule import Hardware
+from eigh_autotune.foundation import settings
+from eigh_autotune.kernels.runtime.schedule import Hardware
+from eigh_autotune.measure import clock
+from eigh_autotune.plans.store import Store, listing_of
 from eigh_autotune.problem import Info, Problem
-from eigh_autotune.runners import outputs
 from eigh_autotune.solvers import Jacobi, Tridiagonal
-from eigh_autotune.store import Store, listing_of
 
 Rows = Iterator[dict[str, Any]]
 Options = argparse.Namespace
@@ -40,7 +42,7 @@ Options = argparse.Namespace
 # A process of its own: the seconds of its first call, with CUDA started, and where the plan came from.
 FIRST_CALL = """
 import json, sys, torch, eigh_autotune
-from eigh_autotune.benchmark import clock
+from eigh_autotune.measure import clock
 
 batch, n, dtype, device = sys.argv[1:]
 a = torch.randn(int(batch), int(n), int(n), dtype=getattr(torch, dtype), device=device)  # Loads nothing for the proof.
@@ -99,7 +101,7 @@ def dispatch_cost(options: Options) -> Rows:
     """What `eigh` adds to its executor, with a warm plan."""
     batch = matrices(options, 20, 32)
     for public, inner in (batch, batch), (batch[0], batch[:1]):
-        executor = dispatch.executor(explain(inner).problem)
+        executor = select.executor(explain(inner).problem)
         whole, bare = in_turns([partial(eigh, public), partial(executor, inner)], batch.device, 0.3)
         times = {"eigh_us": 1e6 * whole, "executor_us": 1e6 * bare, "added_us": 1e6 * (whole - bare)}
         yield {"input": f"{public.ndim}-D", "shape": shape(inner), "solver": executor.solver.name, **times}
@@ -198,7 +200,7 @@ def structured(options: Options) -> Rows:
 
 def memcheck_cases(options: Options) -> Rows:
     """Every kernel on small, awkward input. All else is done on the CPU, to spare the sanitizer torch's kernels."""
-    from eigh_autotune.kernels.program import Launcher
+    from eigh_autotune.kernels.runtime.launcher import Launcher
 
     device, families = options.device, ("dense(0)", "scattered", "dense(0)")
     if device.type != "cuda":

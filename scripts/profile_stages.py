@@ -15,10 +15,10 @@ from statistics import median
 
 import torch
 
-from eigh_autotune.benchmark import clock
-from eigh_autotune.execution import Executor
+from eigh_autotune.execution.executor import Executor
 from eigh_autotune.families import generate
-from eigh_autotune.kernels.schedule import Hardware
+from eigh_autotune.kernels.runtime.schedule import Hardware
+from eigh_autotune.measure import clock
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Tridiagonal
 from eigh_autotune.solvers.tridiagonal import ADAPTIVE

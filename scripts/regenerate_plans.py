@@ -17,8 +17,8 @@ import typer
 
 from eigh_autotune.benchmark.suites import SUITES
 from eigh_autotune.cli import options, output, tune
+from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Accuracy, Problem
-from eigh_autotune.store import Store
 from eigh_autotune.tuning.offline import one_per_key
 
 # A shipped plan also serves shapes within 1.5x in n and 4x in batch, so these steps leave no gap.

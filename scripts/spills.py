@@ -12,7 +12,7 @@ from pathlib import Path
 from triton import knobs
 from triton.compiler import CompiledKernel
 
-from eigh_autotune.kernels.compiler import Variant
+from eigh_autotune.kernels.runtime.compiler import Variant
 
 ARCHITECTURE = 90  # The one on which the reductions' speed has been measured.
 ALLOWANCES = Path(__file__).with_suffix(".toml")

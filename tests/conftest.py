@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from eigh_autotune import dispatch
+from eigh_autotune.dispatch import select
 
 
 def pytest_collection_modifyitems(items):
@@ -23,4 +23,4 @@ def isolated_plans(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("EIGH_AUTOTUNE_PLANS", raising=False)
     monkeypatch.setenv("EIGH_AUTOTUNE_CACHE", str(tmp_path_factory.mktemp("plans")))
     monkeypatch.setenv("EIGH_AUTOTUNE_BUDGET", "0.3")
-    dispatch.reset()
+    select.reset()

@@ -8,7 +8,7 @@ from contract import case
 
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import Errors, exact_values, gate, lapack, measure, promise
-from eigh_autotune.execution import Executor
+from eigh_autotune.execution.executor import Executor
 from eigh_autotune.families import FAMILIES, HARD, generate
 from eigh_autotune.solvers.torch_eigh import Torch
 

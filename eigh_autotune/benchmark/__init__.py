@@ -1,1 +1,4 @@
-"""Measures the public functions against the fastest library routine."""
+"""`eigh-tune bench`: the public functions beside the best library routine.
+
+`suites.py` lists the cases, and `run.py` measures them.
+"""

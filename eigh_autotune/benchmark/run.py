@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 import eigh_autotune
-from eigh_autotune import accuracy, dispatch, families, settings
-from eigh_autotune.benchmark import baseline, clock
-from eigh_autotune.benchmark.baseline import Entrant
+from eigh_autotune import accuracy, families
 from eigh_autotune.benchmark.suites import Case
-from eigh_autotune.plan import Choice, Device, Record
+from eigh_autotune.dispatch import select
+from eigh_autotune.foundation import settings
+from eigh_autotune.measure import baseline, clock
+from eigh_autotune.measure.baseline import Entrant
+from eigh_autotune.plans.format import Choice, Device, Record
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import BY_NAME
 from eigh_autotune.tuning.worker import Worker, WorkerError
@@ -25,7 +27,12 @@ from eigh_autotune.tuning.worker import Worker, WorkerError
 VALUE_SAMPLE = 2**20  # Entries of input whose exact eigenvalues are worked out, which costs more than the case itself.
 
 # What the process for a first use imports while it waits for its turn. Importing them touches no device.
-MODULES = (__name__, "eigh_autotune.tuning.search", "eigh_autotune.kernels.program", "nvmath.bindings.cusolverDn")
+MODULES = (
+    __name__,
+    "eigh_autotune.tuning.search",
+    "eigh_autotune.kernels.runtime.launcher",
+    "nvmath.bindings.cusolverDn",
+)
 
 
 class Row(Record):
@@ -199,7 +206,7 @@ class _Workload:
         first_call = clock.seconds(partial(call, self.inputs[0]), self.device)
         seconds = clock.median_seconds(call, self.inputs, self.device)
 
-        executors = list({problem: dispatch.executor(problem, solver) for problem in self.problems}.values())
+        executors = list({problem: select.executor(problem, solver) for problem in self.problems}.values())
         before = sum(each.fallbacks for each in executors)
         result, peak = _with_peak_memory(call, self.inputs[0], self.device)
         fallbacks = sum(each.fallbacks for each in executors) - before

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from eigh_autotune import chunks
+from eigh_autotune.foundation.shapes import Shape
+from eigh_autotune.interface import chunks
 from eigh_autotune.problem import Accuracy, Problem
-from eigh_autotune.shapes import Shape
 
 
 class Case(NamedTuple):

@@ -1,4 +1,7 @@
-"""The `eigh-tune` command."""
+"""The `eigh-tune` command.
+
+Each command is in a file named for it; `options.py` and `output.py` are shared.
+"""
 
 import io
 import sys

@@ -10,7 +10,7 @@ from eigh_autotune.benchmark import run
 from eigh_autotune.benchmark.run import Results, Row
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, err, figure, out
-from eigh_autotune.plan import Device, versions
+from eigh_autotune.plans.format import Device, versions
 from eigh_autotune.solvers import BY_NAME
 
 TUNED = "tuned"

@@ -7,12 +7,12 @@ from typing import Annotated, Any, get_args
 import torch
 import typer
 
-from eigh_autotune import settings
 from eigh_autotune.benchmark.suites import SUITES, Case
 from eigh_autotune.cli.output import fail
-from eigh_autotune.plan import Device
+from eigh_autotune.foundation import settings
+from eigh_autotune.foundation.shapes import Shape, of_text
+from eigh_autotune.plans.format import Device
 from eigh_autotune.problem import Accuracy
-from eigh_autotune.shapes import Shape, of_text
 
 DTYPES = {
     torch.float32: ("float32", "fp32", "f32", "float", "single"),

@@ -14,8 +14,8 @@ from rich.segment import Segments
 from rich.table import Column, Table
 from rich.text import Text
 
-from eigh_autotune.plan import Key, Plan
-from eigh_autotune.text import printable
+from eigh_autotune.foundation.text import printable
+from eigh_autotune.plans.format import Key, Plan
 
 
 class _Console(Console):

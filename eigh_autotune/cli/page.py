@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from eigh_autotune.cli import output
-from eigh_autotune.plan import Plan
+from eigh_autotune.plans.format import Plan
+from eigh_autotune.plans.store import Stored
 from eigh_autotune.solvers import BY_NAME
-from eigh_autotune.store import Stored
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#999999", "#e69f00", "#cc79a7", "#0072b2", "#009e73", "#d55e00", "#56b4e9", "#f0e442")

@@ -9,14 +9,17 @@ from typing import Annotated
 import torch
 import typer
 
-from eigh_autotune import plan_files, planning, settings
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, count, err, figure, out
-from eigh_autotune.explanation import evidence, layout
-from eigh_autotune.plan import Device, ForeignPlanError, Plan, PlanError
-from eigh_autotune.shapes import Shape
-from eigh_autotune.store import Store, Stored, listing_of
-from eigh_autotune.tuning import gate, offline
+from eigh_autotune.dispatch.explanation import evidence, layout
+from eigh_autotune.foundation import settings
+from eigh_autotune.foundation.shapes import Shape
+from eigh_autotune.interface import tune
+from eigh_autotune.measure import gate
+from eigh_autotune.plans import reading
+from eigh_autotune.plans.format import Device, ForeignPlanError, Plan, PlanError
+from eigh_autotune.plans.store import Store, Stored, listing_of
+from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.offline import RemoteBench
 from eigh_autotune.tuning.worker import Worker, WorkerError
 
@@ -114,7 +117,7 @@ def show(
         if path.is_dir():
             output.fail(f"{path} is a folder: `eigh-tune list` shows the plans in one", 2)
         try:
-            plan = plan_files.read(path)
+            plan = reading.read(path)
         except PlanError as error:
             output.fail(f"{path}: {error}")
         solver = plan.shown(plan) + ", with the diagonal shortcut" * plan.diagonal_shortcut
@@ -125,7 +128,7 @@ def show(
         for _, case in options.choose_cases(device, None, wanted, dtypes, values_only, ()):
             out.print(
                 repr(
-                    planning.explain(
+                    tune.explain(
                         case.shapes[0], dtype=case.dtype, device=device, vectors=case.vectors, accuracy=accuracy
                     )
                 )
@@ -188,9 +191,9 @@ def _verified(plan: Plan, device: torch.device, bench: RemoteBench) -> tuple[Cel
 def _damaged(folders: list[Path]) -> list[str]:
     """What is wrong with each file that is named like a plan and is none, for this release or another."""
     faults = []
-    for path in (path for folder in folders for path in plan_files.all_in(folder)):
+    for path in (path for folder in folders for path in reading.all_in(folder)):
         try:
-            plan_files.read(path)
+            reading.read(path)
         except ForeignPlanError:
             pass
         except PlanError as error:

@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 from rich import progress as rich_progress
 
-from eigh_autotune import settings
 from eigh_autotune.cli import options, output
 from eigh_autotune.cli.output import Cells, err, figure, out
-from eigh_autotune.plan import Device, Key, Plan, versions
+from eigh_autotune.foundation import settings
+from eigh_autotune.plans.format import Device, Key, Plan, versions
+from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Problem
-from eigh_autotune.store import Store
 from eigh_autotune.tuning import offline
 from eigh_autotune.tuning.offline import Outcome, RemoteBench
 from eigh_autotune.tuning.progress import Progress

@@ -1,1 +1,4 @@
-"""Triton and Gluon kernels. They know nothing of plans, and are imported only when one is about to run."""
+"""Triton and Gluon kernels, and the means to compile and launch them.
+
+They know nothing of plans, and are imported only when one is about to run.
+"""

@@ -1,4 +1,7 @@
-"""The one list of solvers. Adding a solver is one file and a few names here and in the package's `__init__`."""
+"""Each method and its knobs, as a frozen model, and the one list of them.
+
+Adding a solver is one file, and its name here and in the package's `__init__`.
+"""
 
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
 from eigh_autotune.solvers.block_jacobi import BlockJacobi

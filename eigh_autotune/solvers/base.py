@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 
-from eigh_autotune import imports
-from eigh_autotune.failures import Failure, blame_kernels
+from eigh_autotune.foundation import imports
+from eigh_autotune.foundation.failures import Failure, blame_kernels
 from eigh_autotune.problem import Problem, Solution
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-    from eigh_autotune.kernels.program import Launcher
-    from eigh_autotune.kernels.schedule import Hardware, Schedule
+    from eigh_autotune.kernels.runtime.launcher import Launcher
+    from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
 
 
 class Solver(BaseModel, ABC):
@@ -103,8 +103,8 @@ class KernelSolver(Solver):
         """The schedule, compiled and loaded on the problem's device. Raises `KernelError` if that cannot be done."""
         schedule = self._schedule_here(problem, size)
         try:
-            imports.load("eigh_autotune.kernels.program")
-            from eigh_autotune.kernels.program import Launcher
+            imports.load("eigh_autotune.kernels.runtime.launcher")
+            from eigh_autotune.kernels.runtime.launcher import Launcher
 
             return Launcher(schedule, problem.device)
         except Exception as error:
@@ -114,7 +114,7 @@ class KernelSolver(Solver):
         """This imports the kernels, which a Triton that we have never seen may refuse."""
         try:
             imports.load_triton()
-            from eigh_autotune.kernels.schedule import Hardware
+            from eigh_autotune.kernels.runtime.schedule import Hardware
 
             return self.schedule(problem, Hardware.of(problem.device), size)
         except Exception as error:

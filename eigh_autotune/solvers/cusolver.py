@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eigh_autotune import imports, log
-from eigh_autotune.interruptions import pass_on
+from eigh_autotune.foundation import imports, log
+from eigh_autotune.foundation.interruptions import pass_on
 from eigh_autotune.problem import Info, Problem, Solution
 
 LOWER = 0  # cublasFillMode_t.

@@ -6,13 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from eigh_autotune.parallel import in_threads
+from eigh_autotune.foundation.parallel import in_threads
+from eigh_autotune.foundation.streams import forked
 from eigh_autotune.problem import Problem, Solution
 from eigh_autotune.solvers import cusolver
 from eigh_autotune.solvers.base import TensorSolver
 from eigh_autotune.solvers.cusolver import Chunk
 from eigh_autotune.solvers.torch_eigh import BATCHED_WORKSPACE, LARGEST_CHUNK
-from eigh_autotune.streams import forked
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field
 
-from eigh_autotune.kernels.schedule import Hardware, Schedule
+from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers.base import KernelSolver
 
@@ -46,9 +46,9 @@ class Jacobi(KernelSolver):
         )
 
     def schedule(self, problem: Problem, hardware: Hardware, size: int | None = None) -> Schedule:
-        from eigh_autotune.kernels.jacobi_thread import jacobi_thread
-        from eigh_autotune.kernels.jacobi_tile import jacobi_tile
-        from eigh_autotune.kernels.parameters import Call
+        from eigh_autotune.kernels.common.parameters import Call
+        from eigh_autotune.kernels.jacobi.by_thread import jacobi_thread
+        from eigh_autotune.kernels.jacobi.by_tile import jacobi_tile
 
         schedule, size = Schedule(problem.dtype, hardware), size or problem.batch
         if self.packing == "thread":

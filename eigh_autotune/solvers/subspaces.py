@@ -10,7 +10,7 @@ from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.jacobi import Jacobi
 
 if TYPE_CHECKING:
-    from eigh_autotune.kernels.program import Launcher
+    from eigh_autotune.kernels.runtime.launcher import Launcher
 
 
 def can_diagonalise(width: int, problem: Problem) -> bool:

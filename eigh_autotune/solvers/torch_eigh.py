@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from eigh_autotune.accuracy import gate, widen
-from eigh_autotune.parallel import in_threads
+from eigh_autotune.foundation.parallel import in_threads
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
 from eigh_autotune.solvers.results import orthogonality_loss, sort_pairs

@@ -10,7 +10,7 @@ from eigh_autotune.solvers.base import KernelSolver
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-    from eigh_autotune.kernels.schedule import Hardware, Schedule
+    from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 8192
@@ -89,8 +89,8 @@ class Tridiagonal(KernelSolver):
         return cls.model_validate(dict(default) | drawn)
 
     def schedule(self, problem: Problem, hardware: "Hardware", size: int | None = None) -> "Schedule":
-        from eigh_autotune.kernels.fused import solve_fused
-        from eigh_autotune.kernels.schedule import Schedule
+        from eigh_autotune.kernels.runtime.schedule import Schedule
+        from eigh_autotune.kernels.tridiagonal.fused import solve_fused
 
         schedule = Schedule(problem.dtype, hardware)
         if self._is_one_launch(problem):
@@ -100,11 +100,14 @@ class Tridiagonal(KernelSolver):
         return schedule
 
     def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int) -> None:
-        from eigh_autotune.kernels import coarse, conditioning, eigenvalues, eigenvectors, orthogonality, reduction
-        from eigh_autotune.kernels.back_transform import BackTransform
-        from eigh_autotune.kernels.panels import make_panels, refine_panels
-        from eigh_autotune.kernels.schedule import Queue
-        from eigh_autotune.kernels.state import Batch
+        from eigh_autotune.kernels.runtime.schedule import Queue
+        from eigh_autotune.kernels.tridiagonal import conditioning
+        from eigh_autotune.kernels.tridiagonal.batch import Batch
+        from eigh_autotune.kernels.tridiagonal.reduction import handover
+        from eigh_autotune.kernels.tridiagonal.values import eigenvalues
+        from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, orthogonality
+        from eigh_autotune.kernels.tridiagonal.vectors.back_transform import BackTransform
+        from eigh_autotune.kernels.tridiagonal.vectors.panels import make_panels, refine_panels
 
         precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
         sizes = size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED
@@ -112,7 +115,7 @@ class Tridiagonal(KernelSolver):
         with schedule.stage("conditioning"), schedule.scratch():
             conditioning.condition(schedule, batch)
         with schedule.stage("reduction"), schedule.scratch():
-            reduction.reduce(schedule, batch, self.occupancy)
+            handover.reduce(schedule, batch, self.occupancy)
         with schedule.stage("back-transformation", Queue.SIDE if self.overlap else Queue.MAIN):
             panels = make_panels(schedule, batch) if problem.vectors else None
         with schedule.stage("eigenvalues"):

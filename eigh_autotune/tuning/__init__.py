@@ -1,4 +1,7 @@
-"""Finding the fastest accurate solver for a problem. Only `search` and `space` import Optuna."""
+"""Finds the fastest accurate solver for a problem, on first use or ahead of time.
+
+Only `search.py` and `space.py` import Optuna.
+"""
 
 
 class SearchError(RuntimeError):

@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 
-from eigh_autotune import settings
-from eigh_autotune.plan import Key, Plan
+from eigh_autotune.foundation import settings
+from eigh_autotune.measure.trials import Bench
+from eigh_autotune.plans.format import Key, Plan
+from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Problem
-from eigh_autotune.store import Store
 from eigh_autotune.tuning import SearchError
-from eigh_autotune.tuning.bench import Bench
 from eigh_autotune.tuning.progress import Progress
 from eigh_autotune.tuning.worker import Worker, WorkerLost
 
@@ -100,7 +100,7 @@ def tune_all(
     A finished plan that is there already is kept, unless `force` is set. One that was cut short, or has not met
     every solver, is searched further, after the keys that have none. `budget` is asked when a key's turn comes.
     """
-    store, started = Store(folder, settings.current().plans), datetime.now(UTC)
+    store, started = Store.current().writing_to(folder), datetime.now(UTC)
     queue = deque(sorted(one_per_key(problems), key=lambda problem: _saved(problem, store) is not None))
     patience = 0.0
     while queue:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from eigh_autotune import imports, log
-from eigh_autotune.plan import Trial
+from eigh_autotune.foundation import imports, log
+from eigh_autotune.plans.format import Trial
 
 
 class Progress(NamedTuple):

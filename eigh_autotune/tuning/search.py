@@ -20,14 +20,15 @@ from typing import Any
 
 from optuna.storages import BaseStorage
 
-from eigh_autotune.interruptions import pass_on, suppress
-from eigh_autotune.log import logger
-from eigh_autotune.plan import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
+from eigh_autotune.foundation.interruptions import pass_on, suppress
+from eigh_autotune.foundation.log import logger
+from eigh_autotune.measure import gate
+from eigh_autotune.measure.trials import Bench, Entrant, Timing
+from eigh_autotune.plans.format import FORMAT, Baseline, Choice, Key, Plan, Ratios, Trial, describe, versions
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
-from eigh_autotune.tuning import SearchError, TooSlowError, gate
-from eigh_autotune.tuning.bench import Bench, Entrant, Timing
+from eigh_autotune.tuning import SearchError, TooSlowError
 from eigh_autotune.tuning.progress import Progress
 from eigh_autotune.tuning.space import Space
 

@@ -11,8 +11,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.storages import BaseStorage
 from optuna.trial import FixedTrial, TrialState
 
-from eigh_autotune.interruptions import pass_on, suppress
-from eigh_autotune.plan import Trial
+from eigh_autotune.foundation.interruptions import pass_on, suppress
+from eigh_autotune.plans.format import Trial
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import Solver
 

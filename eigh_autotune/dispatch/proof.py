@@ -1,0 +1,87 @@
+"""Proof before use: no kernel answers a caller until it has passed the gate on this machine.
+
+A verdict is on one solver's machine code for one key, under the installed versions. The cache remembers it, so only the
+first process pays. Nothing in it depends on the caller's data, on free memory or on time, so replicas agree.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from eigh_autotune.dispatch import state
+from eigh_autotune.execution.executor import Executor, is_capturing
+from eigh_autotune.foundation import imports
+from eigh_autotune.foundation.failures import Failure, KernelError, blame_kernels
+from eigh_autotune.foundation.interruptions import pass_on
+from eigh_autotune.plans.format import Choice, Key, describe
+from eigh_autotune.plans.store import Store
+from eigh_autotune.problem import Problem
+from eigh_autotune.solvers import KernelSolver, Solver
+
+
+def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) -> Executor:
+    """An executor that may answer callers. Raises `KernelError` if the solver's kernels cannot be used here.
+
+    Any other solver has its results checked as it goes, where they can be wrong.
+    """
+    executor = Executor(solver, problem, diagonal_shortcut)
+    if isinstance(solver, KernelSolver):
+        subject = Key.of(problem), f"{Choice.of(solver).label} {executor.machine_code()}"
+        fault = state.current.verdicts.get(subject)
+        if fault is None:
+            fault = Store.current().verdict(*subject)
+        if fault is None:
+            fault = _try_out(executor, subject)
+            Store.current().record_verdict(*subject, fault)
+        state.current.verdicts[subject] = fault
+        if fault:
+            raise KernelError.of(Failure.PROVING, fault)
+    return executor
+
+
+def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
+    """Why the kernels miss the gate; nothing if they pass."""
+    problem = executor.problem
+    if is_capturing(problem.device):
+        raise RuntimeError(
+            f"the kernels for {describe(problem)} have not been proven on this machine, and a CUDA graph capture "
+            "leaves no way to do so: make the same call once before the capture"
+        )
+    imports.load("eigh_autotune.measure.gate")
+    from eigh_autotune.measure import gate
+
+    with _may_wait(problem.device):
+        wait(problem.device)  # An error in the caller's earlier work is not to be laid at our kernels' door.
+        try:
+            return gate.fault(problem, gate.kernel_errors(executor)) or ""
+        except Exception as error:
+            try:
+                wait(problem.device)
+            except RuntimeError as crash:
+                pass_on(crash)
+                Store.current().record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
+                raise RuntimeError(
+                    f"eigh_autotune's kernels for {describe(problem)} crashed the device during their proof, and this "
+                    "process cannot use it again. The next one will leave them out, if the cache can be written."
+                ) from error
+            blame_kernels(Failure.PROVING, error)
+
+
+def wait(device: torch.device) -> None:
+    """Raises if the device's context is spoiled."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@contextmanager
+def _may_wait(device: torch.device) -> Iterator[None]:
+    """An application that has torch forbid waiting means its warm calls."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

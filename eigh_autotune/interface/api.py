@@ -1,0 +1,186 @@
+"""`eigh`, `eigvalsh` and `eigh_ex`: torch's calling contract.
+
+Whatever we have no solver for goes to torch, invalid input included, which so earns torch's own error.
+"""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.foundation import torch_internals
+from eigh_autotune.interface import dtensor, gradients
+from eigh_autotune.interface.operator import Result, decompose, is_off
+from eigh_autotune.problem import Accuracy
+from eigh_autotune.solvers import Solver
+from eigh_autotune.solvers.torch_eigh import torch_eigh, torch_eigvalsh
+
+Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out  # type: ignore[attr-defined]
+
+# Each dtype that has solvers, with that of its eigenvalues.
+DTYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+TRIANGLES = ("L", "U", "l", "u")
+_TYPES = (Tensor, torch.nn.Parameter, *torch_internals.TRACING_TENSORS)
+_MISSING: Any = object()
+
+
+class EighEx(NamedTuple):
+    """`info` is int32, one per matrix: 0 if solved, 1 if not finite, 2 if the solver failed."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+    info: Tensor
+
+
+def eigh(
+    A: Tensor = _MISSING,
+    UPLO: str = "L",
+    *,
+    out: tuple[Tensor, Tensor] | list[Tensor] | None = None,
+    accuracy: Accuracy = "full",
+    solver: str | Solver | None = None,
+    input: Tensor = _MISSING,
+) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, ascending, and eigenvectors, in columns, of symmetric or Hermitian matrices, as `torch.linalg.eigh`.
+
+    The first call at a new shape tunes and saves a plan; later calls replay it.
+
+    Args:
+        A: Matrices of shape (..., n, n). `input=` is another name for it.
+        UPLO: The triangle that is read, "L" or "U".
+        out: Two tensors that receive the results.
+        accuracy: "full" for LAPACK's grade, or "fast" to allow lower precision inside.
+        solver: A solver's name or a configured solver, to run instead of the tuned plan.
+
+    Raises:
+        torch.linalg.LinAlgError: The triangle that is read holds NaN or Inf.
+    """
+    a = _argument(A, input, out, accuracy)
+    result = _solve(a, UPLO, True, True, accuracy, solver) if out is None or _can_receive(a, out, 2) else None
+    if result is None:
+        return torch_eigh(a, UPLO) if out is None else torch_eigh(a, UPLO, out=out)
+    if out is None:
+        return Eigh(result[:2])
+    return _EighOut(_store(result, out))
+
+
+def eigvalsh(
+    A: Tensor = _MISSING,
+    UPLO: str = "L",
+    *,
+    out: Tensor | None = None,
+    accuracy: Accuracy = "full",
+    solver: str | Solver | None = None,
+    input: Tensor = _MISSING,
+) -> Tensor:
+    """The eigenvalues alone, as `torch.linalg.eigvalsh`; the arguments are those of `eigh`.
+
+    It has plans of its own, which skip the eigenvectors unless a gradient needs them.
+    """
+    a = _argument(A, input, out, accuracy)
+    result = _solve(a, UPLO, False, True, accuracy, solver) if out is None or _can_receive(a, (out,), 1) else None
+    if result is None:
+        return torch_eigvalsh(a, UPLO) if out is None else torch_eigvalsh(a, UPLO, out=out)
+    return result[0] if out is None else _store(result, (out,))[0]
+
+
+def eigh_ex(
+    A: Tensor = _MISSING,
+    UPLO: str = "L",
+    *,
+    out: tuple[Tensor, Tensor, Tensor] | list[Tensor] | None = None,
+    accuracy: Accuracy = "full",
+    solver: str | Solver | None = None,
+    input: Tensor = _MISSING,
+) -> EighEx:
+    """`eigh` without waiting for the device: failures show in `info`, and are neither raised nor solved again.
+
+    A matrix that is not finite gets NaN, and the rest of the batch is solved. Can be captured in a CUDA graph.
+    Where one of our kernels supports the input, it runs one and never tunes. Otherwise, as for complex input, it
+    tunes as `eigh` does and runs a library, which may wait.
+    """
+    a = _argument(A, input, out, accuracy)
+    if out is not None and not _can_receive(a, out, 3):
+        raise RuntimeError(
+            "eigh_ex: out must be three tensors on the input's device, of its real dtype, its dtype and int32, "
+            "and neither they nor the input may require a gradient."
+        )
+    result: Any = _solve(a, UPLO, True, False, accuracy, solver)
+    if result is None:
+        values, vectors = torch_eigh(a, UPLO)
+        result = values, vectors, values.new_zeros(values.shape[:-1], dtype=torch.int32)
+    return EighEx(*(result if out is None else _store(result, out)))
+
+
+def is_ours(a: Any) -> bool:
+    """Whether `a` is a batch of square matrices, not empty, of a kind that our solvers take."""
+    if type(a) not in _TYPES or a.dtype not in DTYPES or a.layout is not torch.strided or a.is_nested:
+        return False
+    shape = a.shape
+    return len(shape) >= 2 and shape[-1] == shape[-2] and a.numel() > 0 and (a.is_cuda or a.is_cpu)
+
+
+def check_accuracy(accuracy: str) -> None:
+    if accuracy not in ("full", "fast"):
+        raise ValueError(f"accuracy must be 'full' or 'fast', not {accuracy!r}.")
+
+
+def _argument(A: Tensor, input: Tensor, out: Any, accuracy: str) -> Tensor:
+    """The matrix under either of its names, widened as torch's autocast does, which is on the CPU only."""
+    check_accuracy(accuracy)
+    if (A is _MISSING) is (input is _MISSING):
+        raise TypeError("Pass the matrices exactly once: by position, as A=, or as input=.")
+    a = input if A is _MISSING else A
+    if torch.is_autocast_enabled("cpu") and out is None and type(a) in _TYPES and a.is_cpu:
+        return a.float() if a.dtype in (torch.float16, torch.bfloat16) else a
+    return a
+
+
+def _solve(
+    a: Tensor, UPLO: str, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
+) -> Result | None:
+    """None if this call is torch's to answer."""
+    if UPLO not in TRIANGLES or (wait and is_off()):
+        return None
+    if is_ours(a):
+        return decompose(a, UPLO in "Uu", vectors, wait, accuracy, solver)
+    if dtensor.holds_whole_matrices(a):
+        local = a.to_local()  # type: ignore[attr-defined]
+        if not wait:
+            return dtensor.like(a, eigh_ex(local, UPLO, accuracy=accuracy, solver=solver))
+        if vectors:
+            return dtensor.like(a, (*eigh(local, UPLO, accuracy=accuracy, solver=solver), None))
+        return dtensor.like(a, (eigvalsh(local, UPLO, accuracy=accuracy, solver=solver), None, None))
+    return None
+
+
+def _can_receive(a: Tensor, out: Any, count: int) -> bool:
+    """Whether torch would accept `out` for the first `count` of values, vectors and info."""
+    if not (isinstance(a, Tensor) and isinstance(out, tuple | list) and len(out) == count) or gradients.needed(a):
+        return False
+    return all(
+        type(part) in _TYPES and part.dtype == dtype and part.device == a.device and not gradients.needed(part)
+        for part, dtype in zip(out, (DTYPES.get(a.dtype), a.dtype, torch.int32), strict=False)
+    )
+
+
+def _store(result: Result, out: Any) -> tuple[Tensor, ...]:
+    """Copies into `out`. As in torch, a tensor of another shape is resized, and takes the result's strides."""
+    for target, source in zip(out, result, strict=False):
+        assert source is not None
+        if target.shape != source.shape:
+            if target.numel() > 0:
+                warnings.warn(
+                    f"An output with one or more elements was resized since it had shape {list(target.shape)}, "
+                    f"which does not match the required output shape {list(source.shape)}.",
+                    stacklevel=3,
+                )
+            target.resize_(source.shape).as_strided_(source.shape, source.stride())
+        target.copy_(source)
+    return tuple(out)

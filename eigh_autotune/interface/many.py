@@ -1,0 +1,40 @@
+"""`eigh_many`: a list of matrices of different sizes, solved together."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from eigh_autotune.interface import api, chunks, distributed
+from eigh_autotune.problem import Accuracy
+from eigh_autotune.solvers import Solver
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def eigh_many(
+    tensors: Iterable[Tensor],
+    UPLO: str = "L",
+    *,
+    accuracy: Accuracy = "full",
+    solver: str | Solver | None = None,
+    group: "ProcessGroup | None" = None,
+    chunk_bytes: int = chunks.CHUNK_BYTES,
+) -> list[tuple[Tensor, Tensor]]:
+    """`[eigh(A) for A in tensors]`, with matrices of equal size, dtype and device solved as batches.
+
+    Args:
+        tensors: Each of shape (..., n, n), with an n of its own.
+        UPLO, accuracy, solver: As for `eigh`.
+        group: A `torch.distributed` group whose ranks all make this call with the same list. Each matrix is solved by
+            one rank, and all ranks receive the same bits.
+        chunk_bytes: The most input that is copied into one batch.
+
+    Raises:
+        torch.linalg.LinAlgError: A matrix is not finite. The message gives its index in the list.
+    """
+    request = chunks.Request(UPLO, accuracy, solver, chunk_bytes)
+    members = [chunks.Member(index, a) for index, a in enumerate(tensors)]
+    results = chunks.solve(members, request) if group is None else distributed.solve_shared(members, request, group)
+    return [api.Eigh(result) for result in results]

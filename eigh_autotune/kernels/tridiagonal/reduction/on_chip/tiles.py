@@ -1,0 +1,223 @@
+"""A square tile of a matrix in the registers of one program (see `threads.py`), and its products with vectors.
+
+Threads form 16 rows of 2 * warps columns, and a warp is 8 rows of 4, as the tensor cores take it. Each thread holds
+runs of four entries both ways, so that operands load 16 bytes at a time. Vectors are lines in shared memory, and thread
+t owns entry t of each. A thread's share of a product goes through shared memory to the owner, which costs fewer
+instructions than shuffles.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from eigh_autotune.kernels.common.numbers import by_width, word_type
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
+    count,
+    held,
+    held_one,
+    load,
+    load_by_warp,
+    shared_memory,
+    spread,
+    store,
+    thread_index,
+    viewed,
+)
+
+
+class Place(NamedTuple):
+    """A thread's addresses, each in the first line of its kind. All that it reaches is at fixed distances."""
+
+    zero: gl.tensor  # In the tile's type.
+    line: gl.tensor  # Bytes from one line to the next.
+    start: gl.tensor
+    entry: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    across: gl.tensor
+    down: gl.tensor
+    shares: gl.tensor
+
+
+@gluon.jit
+def thread_position() -> tuple[gl.tensor, gl.tensor]:
+    """This thread's row and column among the threads."""
+    thread = thread_index()
+    warp = thread >> 5
+    return (thread >> 2 & 7) + warp // (gl.num_warps() // 2) * 8, (thread & 3) + warp % (gl.num_warps() // 2) * 4
+
+
+@gluon.jit
+def _share(index: gl.tensor, line: gl.tensor) -> gl.tensor:
+    """Where a line of shares starts: 16 for the columns' sums, and then those for the rows'."""
+    return index * line + (index & 2) * 16
+
+
+@gluon.jit
+def lay_out(real: gl.constexpr, t: gl.tensor, ENTRIES: gl.constexpr, LINES: gl.constexpr) -> Place:
+    """Takes shared memory for that many lines, and for the shares. Gaps keep a warp's accesses in different banks."""
+    WIDTH: gl.constexpr = by_width(real, 4, 8)
+    LINE: gl.constexpr = ENTRIES * WIDTH + by_width(real, 64, 144)
+    start = shared_memory((LINES + 16 + 2 * gl.num_warps()) * LINE)
+    shares = start + LINES * LINE
+    row, column = thread_position()
+    own = _share(t >> 3 & 3, LINE) + 4 * (t & -32) + 16 * (t & 7) if WIDTH == 4 else WIDTH * t  # For `load_by_warp`.
+    return Place(
+        gl.full([], 0, real),
+        gl.to_tensor(LINE),
+        start,
+        held(start + WIDTH * t),
+        held(start + 4 * WIDTH * row),
+        held(start + 4 * WIDTH * column),
+        held(shares + _share(16 + column, LINE) + 4 * WIDTH * row),
+        held(shares + _share(row, LINE) + 4 * WIDTH * column),
+        held(shares + own),
+    )
+
+
+@gluon.jit
+def moved(at: Place, entries: gl.tensor, rows: gl.tensor = 0, columns: gl.tensor = 0) -> Place:
+    """The place of a thread that owns a later entry of each line, or whose tile starts at a later row and column."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    e, i, j = WIDTH * entries, WIDTH * rows, WIDTH * columns
+    zero, line, start, entry, row, column, across, down, shares = at
+    return Place(zero, line, start, entry + e, row + i, column + j, across + i, down + j, shares + e)
+
+
+@gluon.jit
+def row_offsets(SIZE: gl.constexpr) -> gl.tensor:
+    """A thread's rows, counted from its first."""
+    r = count(SIZE // 16)
+    return (r >> 2) * 64 + (r & 3)
+
+
+@gluon.jit
+def column_offsets(SIZE: gl.constexpr) -> gl.tensor:
+    c = count(SIZE // (2 * gl.num_warps()))
+    return (c >> 2) * 8 * gl.num_warps() + (c & 3)
+
+
+@gluon.jit
+def by_row(x: gl.tensor) -> gl.tensor:
+    """A value for each of a thread's rows, for each of its entries."""
+    return spread(x, [x.shape[0], 1], [x.shape[0], x.shape[0] * 8 // gl.num_warps()])
+
+
+@gluon.jit
+def by_column(x: gl.tensor) -> gl.tensor:
+    return spread(x, [1, x.shape[0]], [x.shape[0] * gl.num_warps() // 8, x.shape[0]])
+
+
+@gluon.jit
+def total(terms: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    return viewed(gl.sum(terms, AXIS), [terms.shape[1 - AXIS]])
+
+
+@gluon.jit
+def _slices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
+    """The rows or the columns of x, in order."""
+    if AXIS == 0:
+        return _slices(x.permute(1, 0), 1)
+    elif x.shape[1] == 1:
+        return (viewed(x, [x.shape[0]]),)
+    else:
+        ROWS: gl.constexpr = x.shape[0]
+        HALF: gl.constexpr = x.shape[1] // 2
+        left, right = gl.split(viewed(x.reshape([ROWS, 2, HALF]).permute(0, 2, 1), [ROWS, HALF, 2]))
+        return _slices(left, 1) + _slices(right, 1)
+
+
+@gluon.jit
+def dots(a: gl.tensor, b: gl.tensor, AXIS: gl.constexpr, chosen: gl.tensor = None) -> gl.tensor:
+    """The sums of a b along an axis, over `only` the chosen entries, each as one chain of FMAs.
+
+    From Triton 3.8 on, `gl.sum` adds in a tree, which leaves half of the products unfused and needs more registers.
+    """
+    x, y = _slices(a, AXIS), _slices(b, AXIS)
+    taken = () if chosen is None else _slices(chosen, AXIS)
+    sums = only(x[0], False)
+    for k in gl.static_range(len(x)):
+        more = gl.fma(x[k], y[k], sums)
+        sums = more if chosen is None else gl.where(taken[k], more, sums)
+    return sums
+
+
+@gluon.jit
+def load_entry(at: Place, WHICH: gl.constexpr) -> gl.tensor:
+    return load(at.entry + WHICH * at.line, at.zero)
+
+
+@gluon.jit
+def store_entry(at: Place, WHICH: gl.constexpr, x: gl.tensor, mask: gl.tensor = True) -> None:
+    store(at.entry + WHICH * at.line, x, mask)
+
+
+@gluon.jit
+def load_line(at: Place, first: gl.tensor, WHICH: gl.constexpr, offsets: gl.tensor) -> gl.tensor:
+    """Entries of a line, in runs of four."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    return load(first + (WHICH * at.line + WIDTH * offsets), at.zero, True, 16 // WIDTH)
+
+
+@gluon.jit
+def load_rows(at: Place, WHICH: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
+    return load_line(at, at.row, WHICH, row_offsets(SIZE))
+
+
+@gluon.jit
+def load_columns(at: Place, WHICH: gl.constexpr, SIZE: gl.constexpr) -> gl.tensor:
+    return load_line(at, at.column, WHICH, column_offsets(SIZE))
+
+
+@gluon.jit
+def store_shares(first: gl.tensor, offsets: gl.tensor, shares: gl.tensor, ENTRIES: gl.constexpr) -> None:
+    """Those of the first ENTRIES rows, at `Place.across`, or columns, at `Place.down`."""
+    WIDTH: gl.constexpr = by_width(shares.dtype, 4, 8)
+    store(first + WIDTH * offsets, shares, offsets < ENTRIES, 16 // WIDTH)
+
+
+@gluon.jit
+def add_shares(at: Place, ACROSS: gl.constexpr) -> gl.tensor:
+    """This thread's entry of the row sums, or of the column sums."""
+    WIDTH: gl.constexpr = by_width(at.zero.dtype, 4, 8)
+    SHARES: gl.constexpr = 2 * gl.num_warps() if ACROSS else 16
+    lines = at.shares + _share(count(SHARES) + (16 if ACROSS else 0), at.line)
+    shares = load_by_warp(lines) if WIDTH == 4 else load(lines, at.zero)
+    return gl.sum(gl.sum(viewed(shares, [SHARES // 4, 4]), 1), 0)  # In fours, for a shorter chain of sums.
+
+
+@gluon.jit
+def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The row and the column of each of a thread's entries. Each call is fresh, or addresses would outlive loops."""
+    row, column = thread_position()
+    return by_row(held(4 * row) + row_offsets(SIZE)), by_column(held(4 * column) + column_offsets(SIZE))
+
+
+@gluon.jit
+def load_tile(Entries: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    """A wide load ties its values to consecutive registers, where they would share banks with their operands.
+
+    Multiplying by a 1 that the compiler cannot see lets it place them freely.
+    """
+    zero = gl.full([], 0, Entries.dtype.element_ty)
+    return load(Entries, zero, mask, by_width(zero.dtype, 4, 2)) * held_one().to(zero.dtype)
+
+
+@gluon.jit
+def store_tile(Entries: gl.tensor, m: gl.tensor, mask: gl.tensor) -> None:
+    store(Entries, m, mask, by_width(m.dtype, 4, 2))
+
+
+@gluon.jit
+def only(x: gl.tensor, chosen: gl.tensor) -> gl.tensor:
+    """-0 elsewhere. Adding that changes nothing, so where `chosen` is known when compiling, the rest costs nothing."""
+    nothing = gl.full([], 1, word_type(x.dtype)) << (x.dtype.primitive_bitwidth - 1)
+    return gl.where(chosen, x, nothing.to(x.dtype, bitcast=True))
+
+
+@gluon.jit
+def pick(x: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr = 1) -> gl.tensor:
+    """Sums a few of the entries."""
+    index = count(x.shape[0])
+    return gl.sum(only(x, (index >= FIRST) & (index < FIRST + COUNT)), 0)

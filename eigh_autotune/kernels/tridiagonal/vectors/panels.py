@@ -1,0 +1,173 @@
+"""Gathers the reduction's reflectors into panels, so that tensor cores can apply them (`back_transform.py`).
+
+A panel is PANEL reflectors, the rows of V. With L the unit lower triangle of V V' and Y = inverse(L) V, the panel
+takes the rows Z to Z - (Z Y') V. Reflector k >= 1 has k entries, so panel p is (p + 1) PANEL wide, or as wide as Z
+if that is less. V and Y are stored split (`split.py`), one after the other.
+
+A panel is only as orthogonal as V V' is right. A matrix with constant blocks gives reflectors with a few large entries
+and a long run of equal small ones, whose products all round the same way in a plain sum. So where that would show, V V'
+is summed CLOSELY.
+"""
+
+import triton
+import triton.language as tl
+
+from eigh_autotune.kernels.common.numbers import real_type
+from eigh_autotune.kernels.common.split import (
+    SCALE,
+    add_closely,
+    add_gram_closely,
+    add_product,
+    load_split,
+    product,
+    row_start,
+    split,
+    store_split,
+    transposed,
+)
+from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.tridiagonal.batch import Batch
+from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
+
+PANEL = tl.constexpr(128)
+HALF = tl.constexpr(64)
+PLAIN_SUMS = 1024  # Up to this n, plain sums in fp32 cost about half of the gate's orthogonality at most.
+
+
+@triton.jit
+def find_panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
+    """V, Y and their width."""
+    panels = tl.cdiv(n - 1, PANEL)
+    V = row_start(Panels, b * panels * (panels + 1) + p * (p + 1), PANEL * PANEL)
+    width = tl.multiple_of(tl.where(p == panels - 1, tl.minimum(panels * PANEL, N), (p + 1) * PANEL), HALF)
+    return V, row_start(V, PANEL, width), width
+
+
+@triton.jit
+def _reflectors(A: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, N: tl.tensor) -> tl.tensor:
+    v = tl.load(A + rows[:, None] * N + columns[None, :], (rows < n)[:, None], 0.0)
+    return tl.where(columns[None, :] < rows[:, None], v * SCALE, 0.0)
+
+
+@triton.jit
+def _double(
+    inverse: tl.tensor, lower: tl.tensor, apart: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, COARSE: tl.constexpr
+) -> tl.tensor:
+    """From the inverses of diagonal blocks of 2^FIRST rows to those of 2^END. `apart` is row xor column."""
+    for level in range(FIRST, END):
+        known = split(inverse, COARSE)
+        between = split(tl.where(apart >> level == 1, lower, 0.0), COARSE)
+        inverse -= product(split(product(known, between), COARSE), known)
+    return inverse
+
+
+@triton.jit
+def _invert(gram: tl.tensor, COARSE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Inverse of the unit lower triangle, by doubling the size of the diagonal blocks that are inverted.
+
+    The first levels stay within blocks of 16 rows, and are multiplied as such.
+    """
+    i, j = tl.arange(0, HALF)[:, None], tl.arange(0, HALF)[None, :]
+    lower, block, k = tl.where(i > j, gram, 0.0), tl.arange(0, HALF // 16), tl.arange(0, 16)
+    on_diagonal, apart = block[:, None, None, None] == block[None, None, :, None], k[None, :, None] ^ k[None, None, :]
+    blocks = tl.sum(tl.where(on_diagonal, lower.reshape(HALF // 16, 16, HALF // 16, 16), 0.0), 2)
+    inverses = _double(tl.where(apart == 0, SCALE, tl.where(apart == 1, -blocks, 0.0)), blocks, apart, 1, 4, COARSE)
+    inverse = tl.where(on_diagonal, inverses[:, :, None, :], 0.0).reshape(HALF, HALF)
+    return split(_double(inverse, lower, i ^ j, 4, 6, COARSE), COARSE)
+
+
+@triton.jit
+def _close_overlaps(
+    V: tl.tensor, rows: tl.tensor, others: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros([HALF, HALF], real_type(V.dtype.element_ty))
+    rest = total
+    for first in range(0, width, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        theirs = transposed(load_split(V, others, columns, width))
+        total, rest = add_closely(load_split(V, rows, columns, width), theirs, total, rest)
+    return total + rest
+
+
+@triton.jit(do_not_specialize=["n"])
+def _factor(
+    Work: tl.tensor,
+    Panels: tl.tensor,
+    Coarse: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
+    CHUNK: tl.constexpr,
+    WIDE: tl.constexpr,
+    STAGES: tl.constexpr,
+    COARSE: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    CLOSELY: tl.constexpr,
+) -> None:
+    """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
+    b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
+    if not is_served(Coarse, b, COARSE, ADAPTIVE):
+        return
+    A = Work + b * N * N
+    V, Y, width = find_panel(Panels, b, p, n, N)
+    upper = tl.arange(0, HALF)
+    for half in tl.static_range(2):
+        rows = upper + half * HALF
+        zero = tl.zeros([HALF, HALF], A.dtype.element_ty)
+        own, cross, rest = zero, zero, zero
+        for first in tl.range(0, width, CHUNK, num_stages=STAGES):
+            columns = first + tl.arange(0, CHUNK)
+            v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N), COARSE)
+            store_split(V, rows, columns, width, v, None)
+            if CLOSELY:
+                own, rest = add_gram_closely(v, own, rest)
+            else:
+                own = add_product(v, transposed(v), own)
+                if half == 1:
+                    cross = add_product(v, transposed(load_split(V, upper, columns, width, COARSE)), cross)
+        inverse = _invert((own + 0.5 * (rest + rest.T) if CLOSELY else own) * (1.0 / SCALE), COARSE)
+        tl.debug_barrier()
+        if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
+            if CLOSELY:  # The registers do not hold two such sums at once.
+                cross = _close_overlaps(V, rows, upper, width, WIDE)
+            carried = split(product(inverse, split(cross * (1.0 / SCALE), COARSE)), COARSE)
+        for done in range(0, width, WIDE):
+            columns = width - WIDE - done + tl.arange(0, WIDE)
+            y = product(inverse, load_split(V, rows, columns, width, COARSE))
+            if half == 1:
+                y -= product(carried, load_split(Y, upper, columns, width, COARSE))
+            store_split(Y, rows, columns, width, split(y, COARSE), None)
+
+
+def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adaptive: bool) -> None:
+    chunk = 64 if coarse else 128 // schedule.storage.itemsize
+    wide = 256 // schedule.storage.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
+    schedule.launch(
+        _factor,
+        (panel_count(batch), batch.size),
+        *(batch.work, panels, batch.coarse, batch.n, batch.padded),
+        CHUNK=chunk,
+        WIDE=wide,
+        STAGES=schedule.hardware.stages(deep=not coarse),
+        COARSE=coarse,
+        ADAPTIVE=adaptive,
+        CLOSELY=schedule.double or (batch.n > PLAIN_SUMS and not batch.reduced),
+        num_stages=schedule.hardware.stages(),
+        num_warps=schedule.product_warps(),
+    )
+
+
+def panel_count(batch: Batch) -> int:
+    return int(triton.cdiv(batch.n - 1, PANEL.value))
+
+
+def make_panels(schedule: Schedule, batch: Batch) -> Buffer:
+    """Moves the reflectors out of `batch.work`. An adaptive batch takes all as coarse, until that is known."""
+    count = panel_count(batch)
+    panels = schedule.reserve(schedule.storage, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
+    _launch(schedule, batch, panels, coarse=batch.adaptive, adaptive=False)
+    return panels
+
+
+def refine_panels(schedule: Schedule, batch: Batch, panels: Buffer) -> None:
+    """Makes them again for the matrices that have turned out not to be coarse."""
+    _launch(schedule, batch, panels, coarse=False, adaptive=True)

@@ -1,0 +1,109 @@
+"""Runs a kernel solver on the CPU, in Triton's interpreter.
+
+Triton chooses between its interpreter and its compiler when it is imported, so this happens in a process of its own.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+from eigh_autotune.kernels.runtime.schedule import Buffer, Hardware, Parameter
+from eigh_autotune.problem import Problem, Solution
+
+# With no processors, no tile stays in registers, so a schedule holds no Gluon kernel (Gluon has no interpreter).
+HARDWARE = Hardware(capability=90, processors=0, shared_memory=227 * 1024)
+
+
+def new_process(initializer=None):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer)
+
+
+@contextmanager
+def interpreter():
+    """Gives a function of (solver, a, upper=False, vectors=True, accuracy="full") that returns a `Solution`."""
+    with new_process(_start) as process:
+        yield lambda *arguments, **options: process.submit(_interpret, *arguments, **options).result()
+
+
+def _start():
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import _interpreter as memory
+
+    from eigh_autotune.kernels.common import numbers
+    from eigh_autotune.kernels.tridiagonal.vectors import coarse
+
+    # The interpreter has neither inline PTX nor libdevice.
+    numbers.rough_inverse = lambda x: 1.0 / x
+    numbers.libdevice.fast_dividef = lambda a, b: a / b
+
+    # It takes a constant plus a tensor for a constant, and Triton 3.9 then refuses that in `sqrt`.
+    coarse.ROUNDINGS = coarse.ROUNDINGS.value
+
+    # It broadcasts a comparison of scalars in the type of the operands, and Triton 3.9 then refuses that as a mask.
+    load, store = memory.load, memory.store
+    memory.load = lambda pointers, mask, *rest: load(pointers, mask.astype(bool), *rest)
+    memory.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
+
+    patch_tensor, patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
+
+    def with_indices(tensor, scope):  # Triton 3.6 calls `int` on an array of one entry, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def with_checked_hints(language, scope):  # It takes hints on trust, and the compiler builds addresses on them.
+        patch_core(language, scope)
+        for name, holds in HINTS.items():
+            scope.set_attr(language, name, partial(_checked, name, holds))
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang_core = with_indices, with_checked_hints
+
+
+def _in_runs(line, run, step):
+    return line.shape[-1] % run == 0 and (np.diff(line.reshape(-1, run)) == step).all()
+
+
+def _starts_at_multiples(line, divisor):
+    longest = max(run for run in 2 ** np.arange(line.shape[-1].bit_length()) if _in_runs(line, run, 1))
+    return (line[..., ::longest] % divisor == 0).all()
+
+
+# What each hint claims of the entries along an axis.
+HINTS = {
+    "max_contiguous": partial(_in_runs, step=1),
+    "max_constancy": partial(_in_runs, step=0),
+    "multiple_of": _starts_at_multiples,
+}
+
+
+def _checked(name, holds, x, claims):
+    entries = np.atleast_1d(x.handle.data if hasattr(x, "handle") else x)
+    for axis, claim in enumerate(claims if isinstance(claims, list | tuple) else [claims]):
+        claim = getattr(claim, "value", claim)
+        assert holds(np.moveaxis(entries, axis, -1), claim), f"{name}({claim}) is untrue along axis {axis}"
+    return x
+
+
+def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
+    batch, n, _ = a.shape
+    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), HARDWARE)
+    workspace = torch.full((schedule.workspace,), 0xFF, dtype=torch.uint8)  # NaN wherever nothing is written.
+    values, rows = a.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
+    info = torch.full((batch,), 7, dtype=torch.int32)
+    parameters = [a.contiguous(), int(upper), values, rows, info]
+
+    def resolve(argument):
+        if isinstance(argument, Buffer):
+            return workspace[argument.offset :].view(argument.dtype)
+        return parameters[argument.position] if isinstance(argument, Parameter) else argument
+
+    with np.errstate(all="ignore"):
+        for launch in schedule.launches:
+            launch.kernel[launch.grid](*map(resolve, launch.arguments), **launch.settings)
+    assert vectors or (rows == 7).all(), "on a GPU, this is a write through a null pointer"
+    return Solution(values, rows.mT if vectors else None, info)
