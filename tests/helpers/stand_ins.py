@@ -131,7 +131,7 @@ store = CurrentStore()
 
 
 class Emulated(KernelSolver):
-    """LAPACK behind the interface of a kernel program, on the CPU. It needs `emulate_kernels`."""
+    """LAPACK behind the interface of a launcher, on the CPU. It needs `emulate_kernels`."""
 
     name: Literal["emulated"] = "emulated"
     after: ClassVar = None
@@ -148,7 +148,7 @@ class Emulated(KernelSolver):
         return 3 * problem._replace(batch=size or problem.batch).input_bytes
 
     def schedule(self, problem, hardware, size=None):
-        raise AssertionError("the program is replaced")
+        raise AssertionError("the launcher is replaced")
 
     def launcher(self, problem, size=None):
         def run(a, upper, values, vectors, info):

@@ -53,7 +53,7 @@ class Launcher:
         for launch, variant in zip(schedule.launches, variants, strict=True):
             kernel = kernels[variant]
             chosen = [each.position if isinstance(each, Parameter) else places[each] for each in launch.arguments]
-            constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # The launcher skips these.
+            constants = [places[None]] * (len(launch.kernel.arg_names) - len(chosen))  # Triton skips these.
             binary = (kernel.function, kernel.packed_metadata, None, None, None)  # No hooks.
             run = partial(kernel.run, *launch.grid, 1)
             self._steps.append((launch.queue, run, binary, itemgetter(*chosen, *constants)))
@@ -116,7 +116,7 @@ def _side_stream(index: int, thread: int) -> torch.cuda.Stream:
 def _load(variant: Variant, device: torch.device) -> CompiledKernel:
     kernel = variant.compile()
     with torch.cuda.device(device):
-        _ = kernel.run  # Builds the launcher and loads the binary.
+        _ = kernel.run  # Builds the C entry point and loads the binary.
     # From Triton 3.8 on, a kernel that is freed unloads its module. A stream or a graph may still hold the code, and at
     # exit the unloading raises. So it stays for the life of the process.
     kernel.module = None
