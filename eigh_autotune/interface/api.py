@@ -4,7 +4,7 @@ Whatever we have no solver for goes to torch, invalid input included, which so e
 """
 
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,19 @@ from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 from eigh_autotune.solvers.torch_eigh import torch_eigh, torch_eigvalsh
 
-Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out  # type: ignore[attr-defined]
+if TYPE_CHECKING:
+
+    class Eigh(tuple[Tensor, Tensor]):
+        """torch's own result type, which its stubs leave out."""
+
+        eigenvalues: Tensor
+        eigenvectors: Tensor
+
+        def __new__(cls, parts: tuple[Tensor | None, ...]) -> "Eigh": ...
+
+    _EighOut = Eigh
+else:
+    Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out
 
 # Each dtype that has solvers, with that of its eigenvalues.
 DTYPES = {
@@ -46,7 +58,7 @@ def eigh(
     accuracy: Accuracy = "full",
     solver: str | Solver | None = None,
     input: Tensor = _MISSING,
-) -> tuple[Tensor, Tensor]:
+) -> Eigh:
     """Eigenvalues, ascending, and eigenvectors, in columns, of symmetric or Hermitian matrices, as `torch.linalg.eigh`.
 
     The first call at a new shape tunes and saves a plan; later calls replay it.

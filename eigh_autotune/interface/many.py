@@ -21,7 +21,7 @@ def eigh_many(
     solver: str | Solver | None = None,
     group: "ProcessGroup | None" = None,
     chunk_bytes: int = chunks.CHUNK_BYTES,
-) -> list[tuple[Tensor, Tensor]]:
+) -> list[api.Eigh]:
     """`[eigh(A) for A in tensors]`, with matrices of equal size, dtype and device solved as batches.
 
     Args:
