@@ -23,9 +23,8 @@ class Batch:
         self.reduced = reduced  # Kernels may work with about 16 bits in place of fp32's 24.
         self.adaptive = adaptive  # And with 11, for the matrices that can bear it (`coarse.py`).
         self.size, self.whole, self.n, self.padded = size, whole, n, padded
-        self.work = schedule.reserve(
-            schedule.storage, size, padded, padded
-        )  # The scaled matrix, then reflectors, then vectors.
+        # The scaled matrix, then reflectors, then vectors.
+        self.work = schedule.reserve(schedule.storage, size, padded, padded)
         self.parts = self.work.view(part_type(real))  # The same, as split vectors.
         self.vectors = replace(self.call.vectors, aligned=n % 16 == 0)
         self.diagonal = schedule.reserve(real, size, padded)

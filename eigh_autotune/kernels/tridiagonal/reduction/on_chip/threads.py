@@ -127,7 +127,7 @@ def load(address: gl.tensor, other: gl.tensor, mask: gl.tensor = True, RUN: gl.c
 def load_by_warp(address: gl.tensor) -> gl.tensor:
     """Four lines of 32 floats in shared memory, in one instruction: lane k gets entry k of each.
 
-    Queue k names 16 bytes, the (k % 8)th of line k // 8. Addresses come four at a time, and the first counts.
+    Lane k names 16 bytes, the (k % 8)th of line k // 8. Addresses come four at a time, and the first counts.
     """
     ptx: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(ptx, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)
