@@ -32,17 +32,20 @@ def interpreter():
 
 def _start():
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.interpreter import _interpreter as memory
 
-    from eigh_autotune.kernels.common import numbers
-    from eigh_autotune.kernels.tridiagonal.vectors import coarse
+    from eigh_autotune.kernels.common import loads, numbers
 
     # The interpreter has neither inline PTX nor libdevice.
+    loads.load_one, loads.load_two = lambda at: tl.load(at), _load_two
     numbers.rough_inverse = lambda x: 1.0 / x
     numbers.libdevice.fast_dividef = lambda a, b: a / b
 
     # It takes a constant plus a tensor for a constant, and Triton 3.9 then refuses that in `sqrt`.
+    from eigh_autotune.kernels.tridiagonal.vectors import coarse
+
     coarse.ROUNDINGS = coarse.ROUNDINGS.value
 
     # It broadcasts a comparison of scalars in the type of the operands, and Triton 3.9 then refuses that as a mask.
@@ -62,6 +65,13 @@ def _start():
             scope.set_attr(language, name, partial(_checked, name, holds))
 
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = with_indices, with_checked_hints
+
+
+def _load_two(at):
+    from triton.language import load
+
+    assert not (at.handle.data % (at.dtype.element_ty.primitive_bitwidth // 4)).any(), "a GPU would fault"
+    return load(at), load(at + 1)
 
 
 def _in_runs(line, run, step):

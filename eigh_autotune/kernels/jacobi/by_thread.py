@@ -13,6 +13,7 @@ round-robin tournament do. After a sweep every pair has met once and each index 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.loads import load_one
 from eigh_autotune.kernels.common.numbers import magnitude
 from eigh_autotune.kernels.jacobi.rotation import excess, floor_at, outcome, publish, rotation, scaling, turn
 
@@ -33,7 +34,8 @@ def jacobi_thread(
     first = tl.program_id(0).to(tl.int64) * BLOCK
     count = tl.minimum(batch - first, BLOCK).to(tl.int32)
     thread = tl.arange(0, BLOCK)
-    given = _load_triangle(matrices + first * (N * N) + thread * (N * N), thread < count, upper, N)
+    # Threads past the batch's end repeat its last matrix, and store nothing.
+    given = _load_triangle(matrices + first * (N * N) + tl.minimum(thread, count - 1) * (N * N), upper, N)
 
     coupled, largest_coupled, largest = _survey(given, N)
     down, up = scaling(largest_coupled)
@@ -90,12 +92,12 @@ def _halvings(length: int) -> int:
 
 
 @triton.jit
-def _load_triangle(matrix: tl.tensor, present: tl.tensor, upper: tl.tensor, N: tl.constexpr) -> tl.tuple:
+def _load_triangle(matrix: tl.tensor, upper: tl.tensor, N: tl.constexpr) -> tl.tuple:
     """A warp's matrices are adjacent, so the first loads bring in the cache lines that serve the rest."""
     a = ()
     for i in tl.static_range(N):
         for j in tl.static_range(i + 1):
-            a += (tl.load(matrix + (i * N + j) - upper * ((i - j) * (N - 1)), present, other=0.0),)
+            a += (load_one(matrix + (i * N + j) - upper * ((i - j) * (N - 1))),)
     return a
 
 

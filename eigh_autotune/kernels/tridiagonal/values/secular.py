@@ -25,6 +25,7 @@ group has `size` rows, of which at most `half` belong to the left child.
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.loads import load_one
 from eigh_autotune.kernels.common.numbers import divide, square_root
 from eigh_autotune.kernels.tridiagonal.values.lanes import lane, over_lanes
 from eigh_autotune.kernels.tridiagonal.values.tables import (
@@ -133,7 +134,7 @@ def recompute_z(
     """
     real: tl.constexpr = Coupling.dtype.element_ty
     Secular, Root = Level + SECULAR * N, Level + ROOT * N
-    rank = tl.load(Level + RANK * N + row)
+    rank = load_one(Level + RANK * N + row)
     pole = load_pair(Secular, rank)[0]
     product = tl.full(row.shape, 1.0, real)
     for k in range(0, size, UNROLL * LANES):
@@ -141,7 +142,7 @@ def recompute_z(
         poles, roots = Secular + at, Root + at
         growth = tl.zeros_like(product)
         for u in tl.static_range(0, UNROLL * LANES, LANES):
-            other = load_pair(poles, u)[0]
+            other = load_one(poles + 2 * u)
             origin, offset = load_pair(roots, u)
             inverse = divide(1.0, (other - pole).to(real))
             excess = ((origin - other).to(real) + offset) * inverse  # The ratio, less 1.
@@ -156,7 +157,7 @@ def recompute_z(
     z = tl.sqrt(over_lanes(product, LANES, True) * ((origin - pole).to(real) + offset))
 
     left = row - start < half
-    sign = tl.load(reals(Level) + tl.where(left, LAST, FIRST) * N + row)
+    sign = load_one(reals(Level) + tl.where(left, LAST, FIRST) * N + row)
     negative = (sign < 0) ^ (tl.where(left, torn(Coupling, start, size, half), 0.0) < 0)
     store_pair(Level + CAUCHY * N, row, pole, tl.where(negative, -z, z), None)
 
@@ -182,7 +183,7 @@ def _column_sums(
             pole, z = load_pair(poles, u)
             entry = divide(z, (pole - origin).to(offset.dtype) - offset)
             part += entry * entry
-            product += entry * tl.load(edges + u)
+            product += entry * load_one(edges + u)
         square += part
     return over_lanes(square, LANES), over_lanes(product, LANES)
 

@@ -8,6 +8,7 @@ and takes two lines.
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.loads import load_two
 from eigh_autotune.kernels.common.numbers import real_type
 
 SECULAR = tl.constexpr(0)  # Pairs (pole, weight), sorted.
@@ -33,6 +34,13 @@ def reals(Words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_pair(Pairs: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    integer, real = load_two(Pairs + 2 * index)
+    return integer, real.to(real_type(real.dtype), bitcast=True)
+
+
+@triton.jit
+def load_pairs_for_tile(Pairs: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The same by plain loads, which Triton can prefetch, and repeat in the layout of a product's operand."""
     if Pairs.dtype.element_ty == tl.int64:
         return tl.load(Pairs + 2 * index), tl.load(reals(Pairs) + 2 * index + 1)
     else:

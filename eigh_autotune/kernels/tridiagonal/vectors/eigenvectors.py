@@ -26,7 +26,15 @@ from eigh_autotune.kernels.runtime.releases import SPLITS_TWICE
 from eigh_autotune.kernels.runtime.schedule import Buffer, Queue, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.values.eigenvalues import LEAF, LEAF_LEVELS
-from eigh_autotune.kernels.tridiagonal.values.tables import CAUCHY, FIELDS, NORM, ROOT, levels, load_pair, reals
+from eigh_autotune.kernels.tridiagonal.values.tables import (
+    CAUCHY,
+    FIELDS,
+    NORM,
+    ROOT,
+    levels,
+    load_pairs_for_tile,
+    reals,
+)
 from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
 
 RUN = tl.constexpr(256)  # Poles that the tensor cores sum by themselves; see `accumulate`.
@@ -34,7 +42,7 @@ RUN = tl.constexpr(256)  # Poles that the tensor cores sum by themselves; see `a
 
 @triton.jit
 def _roots(Level: tl.tensor, N: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...]:
-    origin, offset = load_pair(Level + ROOT * N, j)
+    origin, offset = load_pairs_for_tile(Level + ROOT * N, j)
     norm = tl.load(reals(Level) + NORM * N + j) * (1.0 / SCALE)
     return origin, offset * norm, norm
 
@@ -43,7 +51,7 @@ def _roots(Level: tl.tensor, N: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...
 def _factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) -> tl.tensor:
     """SCALE U', with a row for each root and a column for each pole k."""
     origin, offset, norm = roots
-    pole, z = load_pair(Level + CAUCHY * N, k)
+    pole, z = load_pairs_for_tile(Level + CAUCHY * N, k)
     gap = (pole.expand_dims(-2) - origin.expand_dims(-1)).to(z.dtype)
     return divide(z.expand_dims(-2), gap * norm.expand_dims(-1) - offset.expand_dims(-1))
 

@@ -27,8 +27,6 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import count, l
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
     add_shares,
-    by_column,
-    by_row,
     column_offsets,
     dots,
     load_columns,
@@ -87,7 +85,7 @@ def multiply_and_send(
     """The tile's parts of A x and of the scalars. A tile on the diagonal needs one product, and sums its lines too."""
     t, bi, bj = own.t, own.bi, own.bj
     form_slot = slot(0, tile_count(bi) + bj, BOUND, 3)
-    across = dots(m, by_column(load_columns(at, XJ, TILE)), 1)
+    across = dots(m, load_columns(at, XJ, TILE), 1)
     x_rows = load_rows(at, XI, TILE)
     store_shares(at.across, row_offsets(TILE), across, TILE)
     form = gl.sum(across * x_rows, 0)
@@ -103,7 +101,7 @@ def multiply_and_send(
         send(word(Mail, box, gl.where(t == 0, form_slot, block_slot)), sums, tag, t < 4)
     else:
         forms = lane_sum(gl.where(count(1) == 0, form, 0.0))
-        store_shares(at.down, column_offsets(TILE), dots(m, by_row(x_rows), 0), TILE)
+        store_shares(at.down, column_offsets(TILE), dots(m, x_rows, 0), TILE)
         sums = _tile_sums(at, t, forms)
         yi, yj = add_shares(at, True), add_shares(at, False)
         send(word(Mail, box + form_slot), 2 * sums, tag, t == 0)

@@ -76,19 +76,19 @@ def _multiply(m: gl.tensor, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.c
     SIZE: gl.constexpr = 16 * m.shape[0]
     WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
     rows, columns = row_offsets(SIZE), column_offsets(SIZE)
-    i, j = by_row(rows), by_column(columns)
-    below, diagonal = (i < ROWS) & (j // 64 < i // 64), (i < ROWS) & (j // 64 == i // 64)
+    row_block, column_block = rows // 64, columns // 64
     x_columns, x_rows = load_columns(at, X, SIZE), load_rows(at, X, SIZE)
     if ROWS <= SIZE:
-        is_above, last = (at.row + WIDTH * rows == at.start + WIDTH * (k - 1)).to(m.dtype), rows // 64 == ROWS // 64 - 1
-        a = dots(m, by_row(is_above), 0, (below | diagonal) & by_row(last))
+        is_above, last = (at.row + WIDTH * rows == at.start + WIDTH * (k - 1)).to(m.dtype), row_block == ROWS // 64 - 1
+        a = dots(m, is_above, 0, gl.maximum(column_block, ROWS // 64 - 1), ROWS // 64)
         owner = at.row == at.start + WIDTH * (k - 1 & 60)
         store(at.column + (ABOVE * at.line + WIDTH * columns), a, owner & (columns < ROWS), 16 // WIDTH)
 
-    left, across = dots(m, by_column(x_columns), 1, below), dots(m, by_column(x_columns), 1, below | diagonal)
+    diagonal = gl.where(rows < ROWS, row_block, -1)
+    left, across = dots(m, x_columns, 1, 0, diagonal), dots(m, x_columns, 1, 0, diagonal + 1)
     store_shares(at.across, rows, across, ROWS)
     form = gl.sum(only(across * x_rows, rows < ROWS), 0) + gl.sum(only(left * x_rows, (rows >= 64) & (rows < ROWS)), 0)
-    down = dots(m, by_row(x_rows), 0, below)
+    down = dots(m, x_rows, 0, column_block + 1, ROWS // 64)
     if ROWS <= SIZE:
         sums = lane_sum(gl.where(count(2) == 0, form, gl.sum(only(across * is_above, last), 0)))
         store_shares(at.down, columns, down, ROWS - 64)

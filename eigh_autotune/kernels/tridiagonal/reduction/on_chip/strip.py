@@ -67,10 +67,10 @@ def multiply_strip(
             m = from_pieces(load(entries, at.zero, True, 4))
             m = reflected(m, here, moved_parts(parts, 64 * BLOCKS, 64 * block), V, V)
             store(entries, to_pieces(m), live, 4)
-            left, across = across, across + dots(m, by_column(load_columns(here, X, 64)), 1)
+            left, across = across, across + dots(m, load_columns(here, X, 64), 1)
             if block < BLOCKS:
                 so_far = total(only(viewed(down, [BLOCKS, 4]), by_row(run == block)), 0)
-                store_shares(here.down, run, so_far + dots(m, by_row(x_rows), 0), 64)
+                store_shares(here.down, run, so_far + dots(m, x_rows, 0), 64)
         store_shares(here.across, run, across, 64)
     else:
         store_shares(at.down, column_offsets(64 * BLOCKS), down, 64 * BLOCKS)

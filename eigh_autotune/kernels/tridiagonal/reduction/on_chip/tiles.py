@@ -129,17 +129,31 @@ def _slices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def dots(a: gl.tensor, b: gl.tensor, AXIS: gl.constexpr, chosen: gl.tensor = None) -> gl.tensor:
-    """The sums of a b along an axis, over `only` the chosen entries, each as one chain of FMAs.
+def _each(x: gl.tensor) -> gl.tuple:
+    """The entries of x, as scalars."""
+    if x.shape[0] == 1:
+        return (gl.sum(x, 0),)
+    else:
+        left, right = gl.split(viewed(x.reshape([2, x.shape[0] // 2]).permute(1, 0), [x.shape[0] // 2, 2]))
+        return _each(viewed(left, left.shape)) + _each(viewed(right, right.shape))
 
-    From Triton 3.8 on, `gl.sum` adds in a tree, which leaves half of the products unfused and needs more registers.
+
+@gluon.jit
+def dots(m: gl.tensor, x: gl.tensor, AXIS: gl.constexpr, low: gl.tensor = None, high: gl.tensor = None) -> gl.tensor:
+    """The sums of m times a vector along an axis, each as one chain of FMAs.
+
+    With bounds, a sum takes `only` the blocks of 64 from its `low` to below its `high`. From Triton 3.8 on, `gl.sum`
+    adds in a tree, which leaves half of the products unfused and needs more registers.
     """
-    x, y = _slices(a, AXIS), _slices(b, AXIS)
-    taken = () if chosen is None else _slices(chosen, AXIS)
-    sums = only(x[0], False)
-    for k in gl.static_range(len(x)):
-        more = gl.fma(x[k], y[k], sums)
-        sums = more if chosen is None else gl.where(taken[k], more, sums)
+    lines, factors = _slices(m, AXIS), _each(x)
+    sums = only(lines[0], False)
+    for k in gl.static_range(len(lines)):
+        more = gl.fma(lines[k], factors[k], sums)
+        if low is None:
+            sums = more
+        else:
+            block = k // 4 if AXIS == 0 else k // 4 * gl.num_warps() // 8
+            sums = gl.where((low <= block) & (block < high), more, sums)
     return sums
 
 
