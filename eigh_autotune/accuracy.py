@@ -9,11 +9,13 @@ With 1-norms, in double precision, per matrix, and the eps of A's dtype:
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from eigh_autotune.foundation import native
 from eigh_autotune.problem import Accuracy
 
 ELEMENTS = 1 << 25  # Widened to double precision at a time.
@@ -28,6 +30,11 @@ class Errors(NamedTuple):
     value: float
     reconstruction: float
 
+    @classmethod
+    def worst(cls, figures: Iterable["Errors"]) -> "Errors":
+        """Infinite if there are none."""
+        return cls(*(list(map(max, zip(*figures, strict=True))) or [math.inf] * 4))
+
     def excess(self, limits: "Errors") -> str | None:
         """Which figures are over their limits, in words; None if none is."""
         over = [
@@ -38,19 +45,23 @@ class Errors(NamedTuple):
         return ", ".join(over) or None
 
 
-def promise(n: int, accuracy: Accuracy) -> Errors:
-    """What every result meets. The `full` tier's reconstruction limit is the sum of its first two."""
+def promise(n: int, accuracy: Accuracy, device: torch.device | str = "cuda") -> Errors:
+    """What every result meets. The `full` tier's reconstruction limit is the sum of its first two.
+
+    On a CPU the values are LAPACK's, whose errors grow with n.
+    """
     if accuracy == "fast":
         return Errors(200.0, 100.0, 200.0 * n, 400.0)
-    return Errors(10.0, 10.0, 10 + 2 * math.sqrt(n), 20.0)
+    return Errors(10.0, 10.0, 10 + 2 * (n if torch.device(device).type == "cpu" else math.sqrt(n)), 20.0)
 
 
-def gate(n: int, accuracy: Accuracy) -> Errors:
+def gate(n: int, accuracy: Accuracy, device: torch.device | str = "cuda") -> Errors:
     """What a candidate must meet on the probes, and a checked result on every call."""
-    limits = promise(n, accuracy)
+    limits = promise(n, accuracy, device)
     if accuracy == "fast":
         return Errors(*(limit / 2 for limit in limits))
-    return Errors(*(min(5 * figure, limit) for figure, limit in zip(lapack(n), limits, strict=True)))
+    tighter = Errors(*(min(5 * figure, limit) for figure, limit in zip(lapack(n), limits, strict=True)))
+    return tighter._replace(value=limits.value)
 
 
 def lapack(n: int) -> Errors:
@@ -97,7 +108,7 @@ def exact_values(a: Tensor) -> Tensor:
     n = a.shape[-1]
     flat = a.detach().reshape(-1, n, n)
     values = torch.empty(len(flat), n, dtype=torch.float64, device=a.device)
-    solve = _refined_values if torch.finfo(a.dtype).bits == 64 else torch.ops.aten.linalg_eigvalsh
+    solve = _refined_values if torch.finfo(a.dtype).bits == 64 else native.eigvalsh
     for part in parts(len(flat), n):
         matrices, scale = _scaled(flat[part])
         # A GPU gets one matrix at a time, which keeps torch away from cuSOLVER's batched routines.
@@ -112,11 +123,11 @@ def _refined_values(a: Tensor) -> Tensor:
     A is similar to diag(w) + Q'R, with R = A Q - Q diag(w). Q'R couples only eigenvalues that lie close together, so
     the wide gaps can be closed up; what is left has so small a norm that the errors of solving it do not count.
     """
-    w, q = torch.ops.aten.linalg_eigh(a)
+    w, q = native.eigh(a)
     coupling = q.mH @ exact_residual(a, w, q)
     gaps = w.diff(prepend=w[:, :1]).minimum(2.0**-30 * w.abs().amax(1, keepdim=True))
     closed = gaps.cpu().cumsum(1).to(a.device)  # On a GPU, deterministic mode refuses a cumulative sum.
-    corrected = torch.ops.aten.linalg_eigvalsh((coupling + coupling.mH) / 2 + closed.diag_embed())
+    corrected = native.eigvalsh((coupling + coupling.mH) / 2 + closed.diag_embed())
     return w + (corrected - closed)
 
 
@@ -168,13 +179,13 @@ def components(x: Tensor) -> Tensor:
 
 def power_of_two(size: Tensor) -> Tensor:
     """The largest normal power of two that is at most `size`, or else the smallest one."""
-    size = size.clamp(min=torch.finfo(size.dtype).tiny)
-    mantissa = torch.frexp(size).mantissa
-    return size / (mantissa + mantissa)
+    word, exponent = (torch.int64, 0x7FF << 52) if size.dtype == torch.float64 else (torch.int32, 0xFF << 23)
+    return (size.clamp(min=torch.finfo(size.dtype).tiny).view(word) & exponent).view(size.dtype)
 
 
 def one_norm(matrices: Tensor) -> Tensor:
-    return matrices.abs().sum(1).amax(1)
+    """A GPU saves a pass with `vector_norm`, which a CPU does not vectorise."""
+    return (torch.linalg.vector_norm(matrices, 1, dim=1) if matrices.is_cuda else matrices.abs().sum(1)).amax(1)
 
 
 def ratio(error: Tensor, size: Tensor) -> Tensor:

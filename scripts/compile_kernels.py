@@ -27,20 +27,15 @@ import triton
 from triton.runtime import JITFunction
 
 import eigh_autotune
+from eigh_autotune.kernels.runtime import cards
 from eigh_autotune.kernels.runtime.compiler import Variant
-from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import SOLVERS, KernelSolver
 from eigh_autotune.tuning.space import Space
 
 GPU = torch.device("cuda", 0)
-CARDS = {
-    80: Hardware(80, 108, 163 * 1024),  # A100
-    89: Hardware(89, 142, 99 * 1024),  # L40S
-    90: Hardware(90, 132, 227 * 1024),  # H100
-    100: Hardware(100, 148, 227 * 1024),  # B200
-    120: Hardware(120, 170, 99 * 1024),  # RTX 5090
-}
+NAMES = ("A100-SXM4-80GB", "L40S", "H200", "B200", "GeForce RTX 5090")
+CARDS = {card.capability: card for card in (cards.CARDS[f"NVIDIA {name}"] for name in NAMES)}
 KNOBS_ON = 90  # The one architecture for which knobs are moved from their defaults.
 REGISTERS, RESERVED_SHARED, TENSOR_COLUMNS = 65536, 1024, 512  # Of one processor, on all of these.
 
@@ -69,7 +64,7 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
 
 
 def collect(capabilities: Iterable[int], reductions: bool) -> None:
-    with mock.patch.object(KernelSolver, "supports", return_value=True):  # As if the card were attached.
+    with mock.patch.object(KernelSolver, "supports", lambda solver, problem: solver.takes(problem)):  # As if attached.
         for capability in capabilities:
             for solver, problem in settings(capability):
                 if solver.supports(problem):

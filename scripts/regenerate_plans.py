@@ -9,6 +9,8 @@ run goes on from there; after a change to the kernels, add --force.
 
 import math
 import time
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -21,10 +23,9 @@ from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.tuning.offline import one_per_key
 
-# A shipped plan also serves shapes within 1.5x in n and 4x in batch, so these steps leave no gap.
+# A plan serves shapes within 1.5x in n and 4x in batch, and the largest all larger batches. So these leave no gap.
 SIZES = [2**power for power in range(1, 14)]
 BATCHES = [4 * 16**power for power in range(6)]
-FEW_BATCHES = [4, 1024]
 LARGEST_INPUT = 2**30
 SUITE_WEIGHT = 3  # Under --seconds, a suite's key gets this many times the share of a grid's.
 SHORTEST_BUDGET = 0.5
@@ -34,11 +35,10 @@ def of_suite(name: str, device: torch.device, accuracy: Accuracy = "full") -> li
     return [problem for case in SUITES[name] for problem in case.calls(device, accuracy)]
 
 
-def grid(
-    device: torch.device, dtype: torch.dtype, sizes: list[int], batches: list[int], vectors: bool = True
-) -> list[Problem]:
-    problems = (Problem(device, dtype, batch, n, vectors) for n in sizes for batch in batches)
-    return [problem for problem in problems if problem.input_bytes <= LARGEST_INPUT]
+def grid(device: torch.device, dtype: torch.dtype, vectors: bool) -> Iterator[Problem]:
+    for n in SIZES:
+        problems = [Problem(device, dtype, batch, n, vectors) for batch in BATCHES]
+        yield from [each for each in problems if each.input_bytes <= LARGEST_INPUT] or [problems[0]._replace(batch=1)]
 
 
 def weighted_problems(device: torch.device) -> dict[Problem, int]:
@@ -50,11 +50,8 @@ def weighted_problems(device: torch.device) -> dict[Problem, int]:
         *of_suite("wide", device),
         *of_suite("optimizer", device),
     ]
-    grids = [
-        *grid(device, torch.float32, SIZES, BATCHES),
-        *grid(device, torch.float64, SIZES[1:-1], FEW_BATCHES),
-        *grid(device, torch.float32, SIZES[1:-1], FEW_BATCHES, vectors=False),
-    ]
+    kinds = product((torch.float32, torch.float64), (True, False))
+    grids = sorted((each for kind in kinds for each in grid(device, *kind)), key=lambda each: (each.n, str(each.dtype)))
     return {problem: SUITE_WEIGHT if problem in suites else 1 for problem in one_per_key(suites + grids)}
 
 

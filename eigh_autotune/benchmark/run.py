@@ -16,7 +16,7 @@ import eigh_autotune
 from eigh_autotune import accuracy, families
 from eigh_autotune.benchmark.suites import Case
 from eigh_autotune.dispatch import select
-from eigh_autotune.foundation import settings
+from eigh_autotune.foundation import native, settings
 from eigh_autotune.measure import baseline, clock
 from eigh_autotune.measure.baseline import Entrant
 from eigh_autotune.plans.format import Choice, Device, Record
@@ -172,7 +172,7 @@ class _Workload:
         self.batches = [
             families.generate(case.family, *shape, dtype=case.dtype, device=device) for shape in case.shapes
         ]
-        self.problems = case.calls(device, tier)
+        self.case = case
         # A list is larger than any cache by itself.
         self.inputs: list[Any] = (
             [[a for batch in self.batches for a in batch]] if self.is_list else clock.rotated(self.batches[0])
@@ -182,12 +182,13 @@ class _Workload:
         )
 
     def supports(self, solver: str | None) -> bool:
-        return solver is None or all(BY_NAME[solver].default(each).supports(each) for each in self.problems)
+        return solver is None or all(BY_NAME[solver].default(each).supports(each) for each in self.groups)
 
     def reference(self) -> dict[str, Any]:
         """The baseline's fields of a row. For a list it is the sum over the sizes, each by its own best routine."""
+        allowance = clock.ALLOWANCE / len(self.groups)
         races = [
-            baseline.race(baseline.routines(problem), [batch] if self.is_list else self.inputs)
+            baseline.race(baseline.routines(problem), [batch] if self.is_list else self.inputs, allowance=allowance)
             for problem, batch in zip(self.groups, self.batches, strict=True)
         ]
         times, names = zip(*map(baseline.winner, races), strict=True)
@@ -197,7 +198,7 @@ class _Workload:
             "entrants": tuple(entrant for race in races for entrant in race),
         }
         if self.is_list:
-            loop = clock.median_seconds(lambda all_: [torch.linalg.eigh(a) for a in all_], self.inputs, self.device)
+            loop = clock.median_seconds(lambda all_: [native.eigh(a) for a in all_], self.inputs, self.device)
             fields["loop_milliseconds"] = 1e3 * loop
         return fields
 
@@ -206,16 +207,18 @@ class _Workload:
         first_call = clock.seconds(partial(call, self.inputs[0]), self.device)
         seconds = clock.median_seconds(call, self.inputs, self.device)
 
-        executors = list({problem: select.executor(problem, solver) for problem in self.problems}.values())
+        problems = self.case.calls(self.device, self.tier, None if solver else select.has_kernel)
+        executors = [select.executor(problem, solver) for problem in dict.fromkeys(problems)]
         before = sum(each.fallbacks for each in executors)
         result, peak = _with_peak_memory(call, self.inputs[0], self.device)
         fallbacks = sum(each.fallbacks for each in executors) - before
 
         errors = self._errors(result)
         breaches = (
-            each.excess(accuracy.promise(group.n, self.tier)) for each, group in zip(errors, self.groups, strict=True)
+            each.excess(accuracy.promise(group.n, self.tier, self.device))
+            for each, group in zip(errors, self.groups, strict=True)
         )
-        worst = map(max, zip(*errors, strict=True))
+        worst = accuracy.Errors.worst(errors)
         names = ("value",) if not self.groups[0].vectors else ("residual", "orthogonality", "reconstruction")
         return {
             "solvers": tuple(Choice.of(each.solver) for each in executors),

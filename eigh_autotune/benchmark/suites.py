@@ -2,10 +2,13 @@
 
 import math
 import random
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from eigh_autotune.dispatch import select
 from eigh_autotune.foundation.shapes import Shape
 from eigh_autotune.interface import chunks
 from eigh_autotune.problem import Accuracy, Problem
@@ -20,20 +23,25 @@ class Case(NamedTuple):
     vectors: bool = True
 
     def __str__(self) -> str:
+        if len(self.shapes) > 4:
+            batches, sizes = zip(*self.shapes, strict=True)
+            return f"{sum(batches)}x{min(sizes)}..{max(sizes)}"
         return "+".join(map(str, self.shapes))
 
     def problems(self, device: torch.device, accuracy: Accuracy) -> list[Problem]:
         return [Problem(device, self.dtype, batch, n, self.vectors, accuracy) for batch, n in self.shapes]
 
-    def calls(self, device: torch.device, accuracy: Accuracy) -> list[Problem]:
+    def calls(
+        self, device: torch.device, accuracy: Accuracy, may_pad: Callable[[Problem], bool] | None = select.has_kernel
+    ) -> list[Problem]:
         """The problems that need plans: for a list, the batches into which `eigh_many` stacks it."""
         if len(self.shapes) == 1:
             return self.problems(device, accuracy)
-        stand_ins = [
-            torch.empty(n, n, dtype=self.dtype, device="meta") for batch, n in self.shapes for _ in range(batch)
+        singles = [
+            problem._replace(batch=1) for problem in self.problems(device, accuracy) for _ in range(problem.batch)
         ]
-        members = {index: chunks.Member(index, a) for index, a in enumerate(stand_ins)}
-        return [chunk.problem._replace(device=device) for chunk in chunks.gather(members, accuracy, chunks.CHUNK_BYTES)]
+        members = dict(enumerate(chunks.outlines(singles)))
+        return [chunk.problem for chunk in chunks.gather(members, accuracy, may_pad=may_pad)]
 
 
 def _case(batch: int, n: int, family: str = "dense(0)", dtype: torch.dtype = torch.float32) -> Case:
@@ -50,6 +58,12 @@ def _drawn_at_random(count: int, seed: int, input_bytes: int) -> list[Case]:
         batch = math.floor((input_bytes // (n * n * dtype.itemsize)) ** draw())
         cases.append(Case((Shape(batch, n),), dtype=dtype, vectors=draw() < 0.5))
     return cases
+
+
+def _ragged(count: int, smallest: int, largest: int, seed: int) -> Case:
+    draw = random.Random(seed).random
+    sizes = Counter(smallest + int(draw() * (largest + 1 - smallest)) for _ in range(count))
+    return Case(tuple(Shape(batch, n) for n, batch in sizes.items()), dtype=torch.float64)
 
 
 SUITES: dict[str, list[Case]] = {
@@ -77,5 +91,7 @@ SUITES: dict[str, list[Case]] = {
         Case((Shape(60, 768), Shape(12, 2304), Shape(24, 3072)), "psd(3)"),
         Case((Shape(132, 768), Shape(96, 1024), Shape(12, 256)), "psd(3)"),
     ],
+    # Molecules or graphs, as they come.
+    "ragged": [_ragged(400, 10, 300, seed=0)],
     "random": _drawn_at_random(30, seed=0, input_bytes=2 * 10**9),
 }

@@ -1,6 +1,6 @@
 """The `eigh-tune` command.
 
-Each command is in a file named for it; `options.py` and `output.py` are shared.
+Each command is in a file named for it; `options.py` and `output.py` are shared, and `startup/` serves `run`.
 """
 
 import io
@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from eigh_autotune.cli import bench, plans, report, tune
+from eigh_autotune.cli import bench, plans, report, run, tune, warm
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 app.callback(invoke_without_command=True)(tune.tune)
 app.command(hidden=True)(tune.tune)  # `eigh-tune tune` is what people guess.
+app.command(short_help="Run a Python program with torch patched.", context_settings=run.CONTEXT)(run.run)
+app.command(short_help="Compile the kernels ahead of time.")(warm.warm)
 app.command("list")(plans.list_plans)
 app.command(short_help="Show the plan for a shape, and its search.")(plans.show)
 app.command()(plans.verify)

@@ -54,7 +54,8 @@ def bench(
 ) -> None:
     """Time eigh against the fastest library routine, and check its accuracy. Default: the contest suite."""
     device = options.choose_device(gpu, device_name)
-    chosen = options.choose_cases(device, suites, shapes, dtypes, values_only, ["contest"], family)
+    chosen = options.list_cases(suites, shapes, dtypes, values_only, ["contest"], family)
+    chosen = options.fit_cases(chosen, device, named=bool(suites or shapes))
     cases = chosen[skip:][:limit]
     if not cases:
         output.fail(f"--skip {skip} leaves none of the {output.count(len(chosen), 'case')}", 2)

@@ -120,8 +120,7 @@ def choose_device(gpu: str | None, name: str | None) -> torch.device:
     return choices[0]
 
 
-def choose_cases(
-    device: torch.device,
+def list_cases(
     suites: Sequence[str] | None,
     shapes: Sequence[Shape] | None,
     dtypes: Sequence[torch.dtype] | None,
@@ -131,8 +130,6 @@ def choose_cases(
 ) -> list[tuple[str, Case]]:
     """The cases that the options name, each with its suite; if they name none, those of the `default` suites."""
     cases = [(suite, case) for suite in suites or (() if shapes else default) for case in SUITES[suite]]
-    if device.type == "cpu" and not suites:
-        cases = [(suite, case) for suite, case in cases if sum(batch * n**3 for batch, n in case.shapes) <= CPU_WORK]
     cases += [(GIVEN, Case((shape,))) for shape in shapes or ()]
     cases = [
         (suite, Case(case.shapes, family or case.family, dtype, case.vectors and not values_only))
@@ -141,10 +138,17 @@ def choose_cases(
         if not (values_only and len(case.shapes) > 1)  # `eigh_many` always computes vectors.
     ]
     if not cases:
-        fail("the optimizer suite runs eigh_many, which has no values-only form", 2)
+        fail(f"the {' and '.join(suites or ())} suite runs eigh_many, which has no values-only form", 2)
+    return list(dict.fromkeys(cases))
+
+
+def fit_cases(cases: list[tuple[str, Case]], device: torch.device, named: bool) -> list[tuple[str, Case]]:
+    """Refuses a case that the device cannot hold. Unless they were `named`, a CPU gets only the quick ones."""
+    if device.type == "cpu" and not named:
+        cases = [(suite, case) for suite, case in cases if sum(batch * n**3 for batch, n in case.shapes) <= CPU_WORK]
     for _, case in cases:
         _check_fits(case, device)
-    return list(dict.fromkeys(cases))
+    return cases
 
 
 def _check_fits(case: Case, device: torch.device) -> None:

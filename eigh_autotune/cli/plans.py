@@ -125,7 +125,7 @@ def show(
         out.print(layout(title, [("solver", solver), *evidence(plan)]))
     if wanted:
         device = options.choose_device(gpu, device_name)
-        for _, case in options.choose_cases(device, None, wanted, dtypes, values_only, ()):
+        for _, case in options.fit_cases(options.list_cases(None, wanted, dtypes, values_only, ()), device, True):
             out.print(
                 repr(
                     tune.explain(

@@ -69,7 +69,8 @@ def tune(
     device = options.choose_device(gpu, device_name)
     problems = Store.current().missed(device) if missed else []
     if shapes or suites or not missed:
-        cases = options.choose_cases(device, suites, shapes, dtypes, values_only, STANDARD)
+        cases = options.list_cases(suites, shapes, dtypes, values_only, STANDARD)
+        cases = options.fit_cases(cases, device, named=bool(suites or shapes))
         problems += [problem for _, case in cases for problem in case.calls(device, accuracy)]
     else:
         _refuse_given(

@@ -29,7 +29,10 @@ class Explanation:
 
     @property
     def diagonal_shortcut(self) -> bool:
-        return self.plan is not None and self.plan.diagonal_shortcut
+        """Its cost is fixed, and was found to be small only beside the plan's own problem."""
+        if self.plan is None or not self.plan.diagonal_shortcut:
+            return False
+        return not self.borrowed or 4 * self.problem.input_bytes >= self.plan.problem(self.problem.device).input_bytes
 
     def __repr__(self) -> str:
         origin = {

@@ -50,4 +50,5 @@ def set_aside(solver: Solver, problem: Problem, error: KernelError) -> None:
         known.set_aside[problem] = known.set_aside.get(problem, {}) | {solver.name: str(error)}
         level = logging.DEBUG if error.failure in known.warned else logging.WARNING
         known.warned.add(error.failure)
+        known.beats_torch = {}
     log.logger.log(level, "%s gives way to a slower solver for %s: %s", solver.name, describe(problem), error)

@@ -20,18 +20,26 @@ from eigh_autotune.solvers.preference import defaults
 from eigh_autotune.tuning import SearchError, TooSlowError
 
 GRACE = 40.0  # Seconds past its budget that another's search is waited for: its first candidate may be compiling.
+WORTHWHILE = 1.1  # A plan must be this many times faster than the default, or its search was in vain.
 
 
 @contextmanager
-def turn(key: Key, budget: float) -> Iterator[None]:
-    """The right to search for a key, among threads and then among processes. Raises TimeoutError."""
-    timeout = budget + GRACE
-    searching, deadline = state.current.searching, time.monotonic() + timeout
+def turn(key: Key, budget: float, patient: bool = True) -> Iterator[None]:
+    """The right to search for a key, among threads and then among processes. Raises TimeoutError.
+
+    Only a `patient` caller waits for a thread that searches for another key.
+    """
+    known, deadline = state.current, time.monotonic() + budget + GRACE
+
+    def left() -> float:
+        return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
     with ExitStack() as stack:
-        if not searching.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
-            raise TimeoutError(f"another thread has been tuning for over {timeout:.0f} s")
-        stack.callback(searching.release)
-        stack.enter_context(Store.current().lock(key, max(0.0, deadline - time.monotonic())))
+        for lock, waits in (known.turns.setdefault(key, threading.Lock()), True), (known.searching, patient):
+            if not lock.acquire(timeout=left() * waits):
+                raise TimeoutError("another thread is still tuning")
+            stack.callback(lock.release)
+        stack.enter_context(Store.current().lock(key, left()))
         yield
 
 
@@ -48,7 +56,7 @@ def search_once(problem: Problem) -> None:
         log.logger.log(level, "%s: %s", describe(problem), state.current.given_up[key])
 
     try:
-        with turn(key, budget):
+        with turn(key, budget, patient=False):
             choice = look_up(problem, fixed=False, check=True)
             allowed = min(budget, config.process_limit - state.current.spent)
             try:
@@ -56,7 +64,8 @@ def search_once(problem: Problem) -> None:
                 proving = time.monotonic()
                 if choice.would_tune and fallback.attempt(next(defaults(problem)), problem):
                     left = max(allowed - round(time.monotonic() - proving, 1), allowed / 2)
-                    run(problem, left, None if choice.borrowed else choice.plan, insist=False)
+                    plan = run(problem, left, None if choice.borrowed else choice.plan, insist=False)
+                    state.current.in_vain += plan.gain < WORTHWHILE
             except TooSlowError as error:
                 Store.current().record_miss(problem, too_short=allowed)  # Spares later processes the same attempt.
                 give_up(error)
@@ -67,7 +76,7 @@ def search_once(problem: Problem) -> None:
                 charge()
     except TimeoutError as error:
         pass_on(error)
-        give_up(f"another search has held its turn for over {budget + GRACE:.0f} s")
+        give_up("another search is under way")
         charge()
 
 

@@ -1,6 +1,7 @@
 """Which plan serves a problem as things stand: its own, a neighbour's or none, and whether a call would tune first."""
 
 import logging
+from collections.abc import Iterator
 from itertools import chain, repeat
 
 import torch
@@ -11,19 +12,22 @@ from eigh_autotune.foundation import imports, log, settings
 from eigh_autotune.foundation.failures import KernelError
 from eigh_autotune.foundation.interruptions import pass_on
 from eigh_autotune.plans.format import Key, Plan, describe
-from eigh_autotune.plans.store import ON_DISK, READ_ONLY, Store, Stored
+from eigh_autotune.plans.store import ON_DISK, READ_ONLY, Source, Store, Stored
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
 
-CLOSE_N, CLOSE_BATCH = 1.5, 4  # A pinned or shipped plan within these factors makes a search needless.
+CLOSE_N, CLOSE_BATCH = 1.5, 4  # A plan within these factors makes a search needless.
+FULL_BYTES = 1 << 26  # This much input fills any device, so its plan is close to every larger batch too.
 FARTHEST_N = 4  # Past this factor, a default is a better guess than another shape's winner.
+MOST_IN_VAIN = 3  # First-use searches of a process that may gain nothing, unless it has set their total budget.
 
 FIXED_RULE = (
     "not tuning, so that replicas and reruns agree: plans come from the pinned and shipped ones alone. To tune, call "
     "tune(..., group=), or pin the plans of `eigh-tune --missed --out DIR` with EIGH_AUTOTUNE_PLANS=DIR"
 )
 SPENT = "this process has spent its time for tuning: new shapes borrow plans, and `eigh-tune --missed` tunes them"
+IN_VAIN = "searches have gained nothing here: new shapes borrow plans, and `eigh-tune --missed` tunes them"
 TOO_SLOW = "not tuned: one matrix takes too long for a first use; `eigh-tune --missed` can tune it"
 
 
@@ -39,20 +43,50 @@ def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
         plan, source, path = own
         # A plan written since this process began is one that its peers are using too.
         resume = may_tune and source == "cache" and plan.created < state.current.started
-        resume = resume and (plan.provisional or bool(plan.unmet(problem)))
+        resume = resume and _is_unfinished(plan, problem)
         note = "the next call goes on with the search" if resume else ""
         return Explanation(problem, plan.build(), source, plan, path, would_tune=resume, note=note)
 
     note = obstacle or "the next call tunes first"
-    nearby = Store.current().nearest(key, READ_ONLY if fixed else ON_DISK, FARTHEST_N)
-    close = Store.current().nearest(key, READ_ONLY, CLOSE_N, CLOSE_BATCH)
-    for (plan, source, path), is_close in chain(zip(close, repeat(True)), zip(nearby, repeat(False))):
+    for (plan, source, path), is_close in neighbours(key, READ_ONLY if fixed else ON_DISK):
+        is_close = is_close and not (source == "cache" and _is_unfinished(plan, problem))
         searches = may_tune and not is_close
         solver = plan.solver_for(problem)
-        if solver and _is_sound(plan, solver, problem, check and not searches):
+        if solver is None or not solver.may_be_borrowed(problem) or not (is_close or _bears_on(plan, problem)):
+            continue
+        if _is_sound(plan, solver, problem, check and not searches):
             note = "close enough to need no search" if may_tune and is_close else note
             return Explanation(problem, solver, source, plan, path, borrowed=True, would_tune=searches, note=note)
     return Explanation(problem, next(defaults(problem)), "default", would_tune=may_tune, note=note)
+
+
+def neighbours(key: Key, sources: tuple[Source, ...]) -> Iterator[tuple[Stored, bool]]:
+    """The plans that a key may borrow, best first, and whether each is close. The full tier's serve the fast one."""
+    itemsize, full = getattr(torch, key.dtype).itemsize, key.model_copy(update={"accuracy": "full"})
+
+    def is_close(n: int, batch: int) -> bool:
+        is_full = batch < key.batch and batch * n * n * itemsize >= FULL_BYTES
+        return _ratio(max(n, 2), max(key.n, 2)) <= CLOSE_N and (is_full or _ratio(batch, key.batch) <= CLOSE_BATCH)
+
+    store = Store.current()
+    yield from zip(store.nearest(key, sources, is_close), repeat(True))
+    if key != full:
+        yield from zip(chain(store.find(full, sources), store.nearest(full, sources, is_close)), repeat(True))
+    yield from zip(store.nearest(key, sources, lambda n, _: _ratio(n, key.n) <= FARTHEST_N), repeat(False))
+
+
+def _ratio(one: int, other: int) -> float:
+    return max(one, other) / min(one, other)
+
+
+def _bears_on(plan: Plan, problem: Problem) -> bool:
+    """A far plan that only confirms the default at its own shape says nothing against another default at this one."""
+    there, here = (next(defaults(each)).name for each in (plan.problem(problem.device), problem))
+    return plan.solver != there or there == here
+
+
+def _is_unfinished(plan: Plan, problem: Problem) -> bool:
+    return plan.provisional or bool(plan.unmet(problem))
 
 
 def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
@@ -68,6 +102,8 @@ def _why_not_tune(problem: Problem, fixed: bool) -> str | None:
         return TOO_SLOW
     if key in state.current.given_up:
         return state.current.given_up[key]
+    if config.total_budget is None and state.current.in_vain >= MOST_IN_VAIN:
+        return IN_VAIN
     return SPENT if config.process_limit - state.current.spent < budget / 4 else None
 
 

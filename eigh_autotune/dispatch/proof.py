@@ -4,20 +4,26 @@ A verdict is on one solver's machine code for one key, under the installed versi
 first process pays. Nothing in it depends on the caller's data, on free memory or on time, so replicas agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from eigh_autotune.dispatch import state
 from eigh_autotune.execution.executor import Executor, is_capturing
-from eigh_autotune.foundation import imports
+from eigh_autotune.foundation import imports, streams
 from eigh_autotune.foundation.failures import Failure, KernelError, blame_kernels
-from eigh_autotune.foundation.interruptions import pass_on
+from eigh_autotune.foundation.interruptions import pass_on, suppress
+from eigh_autotune.foundation.parallel import in_threads
 from eigh_autotune.plans.format import Choice, Key, describe
 from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import KernelSolver, Solver
+
+if TYPE_CHECKING:
+    from eigh_autotune.measure.probes import Probes
 
 
 def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) -> Executor:
@@ -27,12 +33,21 @@ def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) ->
     """
     executor = Executor(solver, problem, diagonal_shortcut)
     if isinstance(solver, KernelSolver):
-        subject = Key.of(problem), f"{Choice.of(solver).label} {executor.machine_code()}"
+        key = Key.of(problem)
+        is_new = not (
+            any(known == key for known, _ in list(state.current.verdicts)) or Store.current().has_verdict(key)
+        )
+        # A proof is then certain, and making its probes can overlap compiling, or loading, its kernels.
+        tasks: list[Callable[[], Any]] = [executor.machine_code]
+        if is_new and not is_capturing(problem.device):
+            tasks.append(partial(_probes, problem))
+        code, *probes = in_threads(lambda task: task(), tasks, len(tasks))
+        subject = key, f"{Choice.of(solver).label} {code}"
         fault = state.current.verdicts.get(subject)
         if fault is None:
             fault = Store.current().verdict(*subject)
         if fault is None:
-            fault = _try_out(executor, subject)
+            fault = _try_out(executor, subject, *probes)
             Store.current().record_verdict(*subject, fault)
         state.current.verdicts[subject] = fault
         if fault:
@@ -40,7 +55,17 @@ def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) ->
     return executor
 
 
-def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
+def _probes(problem: Problem) -> "Probes | None":
+    """None after any error, which the proof will meet again."""
+    imports.load("eigh_autotune.measure.gate")
+    from eigh_autotune.measure import gate
+
+    with suppress(Exception), _may_wait(problem.device):
+        return gate.probes_for_proof(problem)
+    return None
+
+
+def _try_out(executor: Executor, subject: tuple[Key, str], probes: "Probes | None" = None) -> str:
     """Why the kernels miss the gate; nothing if they pass."""
     problem = executor.problem
     if is_capturing(problem.device):
@@ -52,12 +77,13 @@ def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
     from eigh_autotune.measure import gate
 
     with _may_wait(problem.device):
-        wait(problem.device)  # An error in the caller's earlier work is not to be laid at our kernels' door.
+        wait = streams.waiter(problem.device)
+        wait()  # An error in the caller's earlier work is not to be laid at our kernels' door.
         try:
-            return gate.fault(problem, gate.kernel_errors(executor)) or ""
+            return gate.fault(problem, gate.kernel_errors(executor, probes)) or ""
         except Exception as error:
             try:
-                wait(problem.device)
+                wait()
             except RuntimeError as crash:
                 pass_on(crash)
                 Store.current().record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
@@ -66,12 +92,6 @@ def _try_out(executor: Executor, subject: tuple[Key, str]) -> str:
                     "process cannot use it again. The next one will leave them out, if the cache can be written."
                 ) from error
             blame_kernels(Failure.PROVING, error)
-
-
-def wait(device: torch.device) -> None:
-    """Raises if the device's context is spoiled."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
 
 
 @contextmanager

@@ -6,12 +6,13 @@ from itertools import chain
 
 import torch
 
-from eigh_autotune.dispatch import fallback, first_use, proof, state
+from eigh_autotune.dispatch import fallback, first_use, foresight, proof, state
 from eigh_autotune.dispatch.explanation import Explanation
-from eigh_autotune.dispatch.lookup import FIXED_RULE, SPENT, look_up, own_plan
+from eigh_autotune.dispatch.lookup import FIXED_RULE, IN_VAIN, SPENT, look_up, own_plan
 from eigh_autotune.execution.executor import Executor, is_capturing
-from eigh_autotune.foundation import log, settings
+from eigh_autotune.foundation import log, settings, streams
 from eigh_autotune.foundation.failures import KernelError
+from eigh_autotune.foundation.torch_internals import is_deterministic
 from eigh_autotune.plans.format import Choice, Key, Plan, describe
 from eigh_autotune.plans.store import ON_DISK, Store, Stored
 from eigh_autotune.problem import Problem
@@ -19,9 +20,9 @@ from eigh_autotune.solvers import BY_NAME, KernelSolver, Solver
 from eigh_autotune.solvers.preference import defaults
 
 MOST_EXECUTORS = 1024
+CLEAR_GAIN = 1.1  # A plan's measured speed-up from which it is taken to beat torch.
 
 _in_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
-_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 class MissingPlanError(RuntimeError):
@@ -36,7 +37,7 @@ def executor(
     A search and a library both wait for the device. So with `capturing` nothing is tuned and the solver is one that a
     CUDA graph can capture; with `queued` the same holds for as long as there is such a solver to be had.
     """
-    repeatable = _in_group() or _deterministic()
+    repeatable = is_repeatable()
     call = (problem, solver, capturing, queued, settings.current(), repeatable)
     try:
         return state.current.executors[call]
@@ -47,6 +48,8 @@ def executor(
         made = Executor(explain(problem).solver, problem)
     elif solver is None:
         choice = _choose(problem, measure=not (capturing or queued or tracing))
+        if any(other[0].n != problem.n and other[0].dtype == problem.dtype for other in list(state.current.executors)):
+            foresight.compile_ahead(choice.solver, problem)
         made = _for_capture(choice) if capturing else _first_usable(choice, queued)
     else:
         made = proof.proven(_forced(problem, solver, capturing), problem)
@@ -58,6 +61,32 @@ def executor(
         if len(state.current.executors) >= MOST_EXECUTORS:
             del state.current.executors[next(iter(state.current.executors))]
         return state.current.executors.setdefault(call, made)
+
+
+def beats_torch(problem: Problem) -> bool:
+    """Whether what a call would run is known to be faster than torch's own kernel. Never searches.
+
+    In mode `strict` a problem with no plan counts too, so that the call raises.
+    """
+    call, known = (problem, settings.current(), is_repeatable()), state.current.beats_torch
+    if (answer := known.get(call)) is None:
+        choice = explain(problem)
+        own = None if choice.borrowed else choice.plan
+        answer = choice.solver.beats_torch(problem) or (own is not None and (own.speedup or 0) >= CLEAR_GAIN)
+        if own is None and not answer:
+            answer = settings.current().mode == "strict"
+            if problem.batch > 1:  # Nothing beats a library on one matrix, but our kernels.
+                Store.current().record_miss(problem)
+        state.keep(known, call, answer)
+    return answer
+
+
+def has_kernel(problem: Problem) -> bool:
+    """Whether some solver for matrices like these runs without waiting, as our kernels do."""
+    kind, known = (problem.device, problem.dtype, problem.n), state.current.has_kernel
+    if kind not in known:
+        known[kind] = any(solver.capturable for solver in defaults(problem))
+    return known[kind]
 
 
 def explain(problem: Problem, solver: str | Solver | None = None, *, fixed: bool = False) -> Explanation:
@@ -104,8 +133,13 @@ def reset() -> None:
     log.once.cache_clear()
 
 
+def is_repeatable() -> bool:
+    """Whether other ranks or other runs must get the same bits."""
+    return _in_group() or is_deterministic()
+
+
 def _is_replica() -> bool:
-    return settings.current().mode is None and (_in_group() or _deterministic())
+    return settings.current().mode is None and is_repeatable()
 
 
 def _forced(problem: Problem, solver: object, capturing: bool) -> Solver:
@@ -139,7 +173,7 @@ def _choose(problem: Problem, measure: bool) -> Explanation:
                 f"no plan for {describe(problem)}, and the mode (EIGH_AUTOTUNE_MODE) is strict: "
                 "make one with `eigh-tune --missed`, or use mode replay to borrow the nearest"
             )
-        if choice.note in (FIXED_RULE, SPENT):
+        if choice.note in (FIXED_RULE, IN_VAIN, SPENT):
             log.once(logging.INFO, choice.note)
     elif not fixed and choice.source in ON_DISK:
         state.current.plans.setdefault(
@@ -168,7 +202,7 @@ def _first_usable(choice: Explanation, queued: bool) -> Executor:
 
 def _succeed(solver: Solver, problem: Problem, queued: bool, error: KernelError) -> Executor:
     """Kernels that were proven can still be refused, as by a later process that has only a share of the card."""
-    proof.wait(problem.device)  # A spoiled context refuses every launch, and is the caller's to hear of.
+    streams.waiter(problem.device)()  # A spoiled context refuses every launch, and is the caller's to hear of.
     fallback.set_aside(solver, problem, error)
     state.forget_executors(Key.of(problem))
     return executor(problem, queued=queued)

@@ -1,58 +1,106 @@
-"""Sharpens and judges the results of a solver whose accuracy depends on the data, without waiting.
+"""Sharpens and judges the results of a solver whose accuracy depends on the data.
 
 A solver's values can be wrong by far more than its residuals suggest, so each is replaced by its vector's Rayleigh
 quotient. With R = A Q - Q diag(w), A is then similar to about diag(w) + C, where C = Q'R has nothing on its diagonal.
 An entry of C moves two values that lie a gap apart by only its square over that gap. So the value error is bounded by
 the 2-norm of the entries between close values, and a second-order term. Everything runs in double precision.
+
+A value also lies within its residual's length r of an eigenvalue, and within 2 r^2 / gap if the others are over 2 r
+away. That settles most batches in a third of the launches, so a caller that may wait looks there first.
 """
+
+import math
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
-from eigh_autotune.solvers.results import ALL_COLUMNS, orthogonality_loss, probe_rows
+from eigh_autotune.execution.prepare import Conditioned
+from eigh_autotune.solvers.orthogonality import orthogonality_loss, probe_rows
 
 # The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
 FIRST_ORDER, SECOND_ORDER = 1 / 2, 1 / 8
 POWERS = 8
+FULL_NORM = 48  # Up to this n, one product costs less than the power method.
 
 
-def review(a: Tensor, values: Tensor, vectors: Tensor, shift: Tensor, limits: Errors) -> tuple[Tensor, Tensor]:
-    """The Rayleigh quotients of conditioned matrices, unsorted, and for each whether those pairs are within limits.
+def review(
+    conditioned: Conditioned, values: Tensor, vectors: Tensor, limits: Errors, wait: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The Rayleigh quotients, and for each matrix whether its pairs are within limits.
 
-    Values are judged against the largest of them once `shift`, (batch, 1), is added back.
+    That is None if all are, and the quotients ascend; otherwise they are unsorted. It takes `wait` to find out.
     """
+    a = conditioned.matrices
     pieces = parts(len(a), a.shape[-1], copies=2)
-    reviews = [_review(a[part], values[part], vectors[part], shift[part], limits) for part in pieces]
-    if len(reviews) == 1:
-        return reviews[0]
-    return torch.cat([values for values, _ in reviews]), torch.cat([passed for _, passed in reviews])
+    if len(pieces) == 1:
+        return _review(conditioned, pieces[0], values, vectors, limits, wait)
+    sharper, passed = torch.empty_like(values), a.new_ones(len(a), dtype=torch.bool)
+    for part in pieces:
+        sharper[part], verdicts = _review(conditioned, part, values[part], vectors[part], limits, wait)
+        if verdicts is not None:
+            passed[part] = verdicts
+    return sharper, passed
 
 
-def _review(a: Tensor, values: Tensor, vectors: Tensor, shift: Tensor, limits: Errors) -> tuple[Tensor, Tensor]:
-    n, precision = a.shape[-1], torch.finfo(a.dtype)
-    w, q = values.double(), widen(vectors)
-    residual = exact_residual(a, w, q) if precision.bits == 64 else (widen(a) @ q).sub_(q * w[:, None, :])
-    values = (w + torch.linalg.vecdot(q, residual, dim=1).real / torch.linalg.vecdot(q, q, dim=1).real).to(values.dtype)
-    residual.sub_(q * (values - w)[:, None, :])
+def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """Of vectors in double precision, with the residual of the given values."""
+    if torch.finfo(a.dtype).bits == 64:
+        residual = exact_residual(a, values, q)
+    else:  # By rows, as libraries leave the vectors.
+        residual = q.mT.bmm(widen(a).mT).mT.addcmul_(q, values.unsqueeze(1), value=-1)
+    along, lengths = torch.linalg.vecdot(q, residual, dim=1), torch.linalg.vecdot(q, q, dim=1)
+    return torch.addcdiv(values, along.real, lengths.real, out=torch.empty_like(values)), residual
+
+
+def _review(
+    conditioned: Conditioned, part: slice, given: Tensor, vectors: Tensor, limits: Errors, wait: bool
+) -> tuple[Tensor, Tensor | None]:
+    a, q = conditioned.matrices[part], widen(vectors)
+    n, eps = a.shape[-1], torch.finfo(a.dtype).eps
+    values, residual = rayleigh_quotients(a, given, q)
+    loss = orthogonality_loss(q)
+    if wait and n > 1 and _are_plainly_right(values, residual, loss, limits):
+        return values, None
+    residual.sub_(q * (values.double() - given)[:, None, :])
     passed = (
-        (one_norm(residual) <= limits.residual * n * precision.eps * one_norm(a))
-        & (orthogonality_loss(q) <= limits.orthogonality * n * precision.eps)
+        (one_norm(residual) <= limits.residual * n * eps * one_norm(a))
+        & (loss <= limits.orthogonality * n * eps)
         & values.isfinite().all(1)
     )
     coupling = q.mH @ residual
     del q, residual
-    allowed = limits.value * precision.eps * (values + shift).abs().amax(1).double()
+    allowed = limits.value * eps * (values + conditioned.shift[part]).abs().amax(1).double()
     close = ratio(one_norm(coupling).square(), SECOND_ORDER * allowed)
     coupling.masked_fill_((values[:, :, None] - values[:, None, :]).abs_() > close[:, None, None], 0)
     return values, passed & (_two_norm(coupling) <= FIRST_ORDER * allowed)
 
 
+def _are_plainly_right(values: Tensor, residual: Tensor, loss: Tensor, limits: Errors) -> bool:
+    """Whether all ascend, and are within limits by the longest residual and the narrowest gap of the whole batch.
+
+    Both count against a matrix's largest value, which is at most its 1-norm, and at most twice what it is with the
+    shift added back. A quotient's own residual is no longer than that of the value given.
+    """
+    n, eps = values.shape[1], torch.finfo(values.dtype).eps
+    largest = vector_norm(values, math.inf, dim=1, keepdim=True, dtype=torch.float64)
+    figures = vector_norm(residual, dim=1).div_(largest).max(), (values.diff() / largest).min(), loss.max()
+    longest, narrowest, worst_loss = torch.stack(figures).tolist()
+    narrowest -= 2 * eps  # The quotients are rounded.
+    return bool(
+        worst_loss <= limits.orthogonality * n * eps
+        and longest <= limits.residual * math.sqrt(n) * eps
+        and narrowest > 2 * longest
+        and 2 * longest**2 / narrowest <= FIRST_ORDER * limits.value * eps / 2
+    )
+
+
 def _two_norm(matrices: Tensor) -> Tensor:
     """Of nearly Hermitian matrices: a close upper bound for small ones, and the power method's estimate otherwise."""
-    if matrices.shape[-1] <= ALL_COLUMNS:
+    if matrices.shape[-1] <= FULL_NORM:
         return torch.linalg.matrix_norm(matrices.mH @ matrices).sqrt()
     rows = probe_rows(matrices)
     for _ in range(POWERS):
         previous, rows = rows, rows @ matrices
-    return ratio(torch.linalg.vector_norm(rows, dim=2), torch.linalg.vector_norm(previous, dim=2)).amax(1)
+    return ratio(vector_norm(rows, dim=2), vector_norm(previous, dim=2)).amax(1)

@@ -9,12 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eigh_autotune.accuracy import HOST_SIZE, parts, widen
+from eigh_autotune.accuracy import HOST_SIZE, parts
 from eigh_autotune.execution import diagonal
-from eigh_autotune.execution.runners import HOST_INFO_BATCH, KernelRunner, TensorRunner, outputs
+from eigh_autotune.execution.host import HostRunner
+from eigh_autotune.execution.retry import solve_safely
+from eigh_autotune.execution.runners import HOST_INFO_BATCH, KernelRunner, TensorRunner
+from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.failures import KernelError
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
+from eigh_autotune.solvers.results import Outcome, outputs, put
 from eigh_autotune.solvers.torch_eigh import Torch
 
 SLICE_BYTES = 4 << 30  # Of workspace, unless one matrix needs more.
@@ -30,17 +34,19 @@ class Executor:
         self.fallbacks = 0  # Matrices solved again so far.
         self.successor: Callable[[KernelError], Executor] = _reraise  # Takes over a call if a launch is refused.
         self.may_halve = True  # Whether a lack of memory may lead to smaller slices.
-        self._runner: KernelRunner | TensorRunner
+        self._runner: KernelRunner | HostRunner | TensorRunner
         if isinstance(solver, KernelSolver):
             self._runner = KernelRunner(solver, problem)
+        elif type(solver) is Torch and problem.device.type == "cpu":
+            self._runner = HostRunner(solver, problem)
         else:
             assert isinstance(solver, TensorSolver)
             self._runner = TensorRunner(solver, problem)
         self._slice = self._runner.largest
         while self._slice > 1 and (needed := self._runner.memory(self._slice)) > SLICE_BYTES:
             self._slice = max(self._slice * SLICE_BYTES // needed, 1)
-        self._short_path = None
-        if isinstance(self._runner, KernelRunner) and problem.batch <= min(self._slice, HOST_INFO_BATCH):
+        self._short_path: Callable[[Tensor, bool], Outcome] | None = None
+        if not isinstance(self._runner, TensorRunner) and problem.batch <= min(self._slice, HOST_INFO_BATCH):
             self._short_path = self._runner.solve_and_wait
 
     def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -99,10 +105,10 @@ class Executor:
         for part in parts(len(failed), n):
             # A GPU gets one matrix at a time, which keeps torch away from cuSOLVER's batched routines.
             for indices in failed[part].split(1 if a.is_cuda and n > HOST_SIZE else len(failed)):
-                again = _solve_safely(a.detach()[indices], upper, self.problem.vectors)
+                again = solve_safely(a.detach()[indices], upper, self.problem.vectors)
                 if again.info.any():
                     raise _error(int(indices[again.info.argmax().item()]), "the algorithm failed to converge")
-                _put(solution, indices, again)
+                put(solution, indices, again)
         return values, vectors
 
     def _run(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
@@ -133,13 +139,13 @@ class Executor:
         # The rest are copied out and back, so take no more at a time than a slice's worth.
         step = max(SLICE_BYTES // (2 * a[0].nbytes), 1)
         for indices in torch.where(~mask)[0].split(step):
-            _put(solution, indices, self._run(a[indices], upper, wait=True))
+            put(solution, indices, self._run(a[indices], upper, wait=True))
         return self.finish(a, upper, solution)
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work on this device would be recorded into a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and torch_internals.is_capturing()
 
 
 def _even_slice(batch: int, limit: int) -> int:
@@ -148,32 +154,6 @@ def _even_slice(batch: int, limit: int) -> int:
 
 def _reraise(error: KernelError) -> Executor:
     raise error
-
-
-def _solve_safely(a: Tensor, upper: bool, vectors: bool) -> Solution:
-    """In double precision: on the GPU if that is worth it, then by LAPACK, then by LAPACK with the rows reversed."""
-
-    def attempt(matrices: Tensor, upper: bool) -> Solution:
-        problem = Problem(matrices.device, matrices.dtype, len(matrices), a.shape[-1], vectors)
-        return TensorRunner(Torch(), problem)(matrices, upper, wait=True)
-
-    if a.is_cuda and a.shape[-1] > HOST_SIZE:
-        solution = attempt(widen(a), upper)
-        if not solution.info.any():
-            return solution
-    on_host = widen(a.cpu())
-    solution = attempt(on_host, upper)
-    (failed,) = torch.where(solution.info)
-    if len(failed):
-        values, reversed_vectors, info = attempt(on_host[failed].flip(1, 2), not upper)
-        _put(solution, failed, Solution(values, None if reversed_vectors is None else reversed_vectors.flip(1), info))
-    return solution
-
-
-def _put(solution: Solution, indices: Tensor, part: Solution) -> None:
-    for target, source in zip(solution, part, strict=True):
-        if target is not None and source is not None:
-            target[indices] = source.to(target)
 
 
 def _error(element: int, cause: str) -> Exception:

@@ -26,31 +26,30 @@ class Conditioned:
     """
 
     def __init__(self, a: Tensor, upper: bool, wait: bool) -> None:
-        # `tril` and `aminmax` wake every CPU thread however small the input, which takes milliseconds on a busy host.
-        index = torch.arange(a.shape[-1], device=a.device)
-        half = a.where(index[:, None] < index if upper else index[:, None] > index, 0).contiguous()
-        self.matrices = (half + half.mH).contiguous()
-        del half
         self._entries = a.diagonal(0, 1, 2).real
-        coupling = components(self.matrices).flatten(2).abs().amax(2)
         self._parked: Tensor | None = None
-        if wait and coupling.min().item() > 0 and coupling.maximum(self._entries.abs()).max().item() < math.inf:
-            self._normalise(self._entries, coupling)
-        else:
-            self._finite = (coupling.isfinite() & self._entries.isfinite()).all(1)
-            self._park(coupling.masked_fill(~self._finite[:, None], 0))
+        self.matrices, coupling = _mirrored(a, upper)
+        if wait:
+            self._measure(self._entries, coupling)
+            # The quotient is 0 or NaN for a row that is decoupled, or in a matrix that is not finite.
+            if (coupling / self._scale).min().item() > 0:
+                self._apply_scale()
+                return
+        self._finite = (coupling.isfinite() & self._entries.isfinite()).all(1)
+        self._park(coupling.masked_fill(~self._finite[:, None], 0))
 
-    def _normalise(self, entries: Tensor, coupling: Tensor) -> None:
-        """Writes the diagonal, shifts and scales.
+    def _measure(self, entries: Tensor, coupling: Tensor) -> None:
+        """Writes the diagonal, shifted, and finds the scale.
 
         Reflecting a matrix that is nearly a multiple of I piles up rounding errors on its diagonal. Taking out the
         part that all diagonal entries have in common avoids that, and never enlarges an entry.
         """
         low, high = entries.amin(1, keepdim=True), entries.amax(1, keepdim=True)
-        self._shift = low.clamp(min=0).minimum(high)
-        entries = entries - self._shift
-        self._scale = power_of_two(coupling.maximum(entries.abs()).amax(1, keepdim=True))
-        self.matrices.diagonal(0, 1, 2).copy_(entries)
+        self._shift = low.clamp_(min=0).minimum(high)
+        shifted = torch.sub(entries, self._shift, out=self.matrices.diagonal(0, 1, 2).real)
+        self._scale = power_of_two(coupling.maximum(shifted.abs()).amax(1, keepdim=True))
+
+    def _apply_scale(self) -> None:
         components(self.matrices).flatten(1).div_(self._scale)
 
     def _park(self, coupling: Tensor) -> None:
@@ -62,7 +61,8 @@ class Conditioned:
         self.matrices = self.matrices[batch, self._order[:, :, None], self._order[:, None, :]].contiguous()
         # The first row is coupled if any is, so with its entry the parked rows change neither shift nor scale.
         first = self._entries[:, :1].masked_fill(parked[:, :1], 0)
-        self._normalise(first.where(parked, self._entries), coupling)
+        self._measure(first.where(parked, self._entries), coupling)
+        self._apply_scale()
         self.matrices.masked_fill_(parked[:, :, None], 0)
         bound = one_norm(self.matrices).minimum(torch.linalg.matrix_norm(self.matrices)).clamp(min=1)
         self.matrices.diagonal(0, 1, 2).add_(parked * (PARKING_MARGIN * bound[:, None]))
@@ -100,6 +100,19 @@ class Conditioned:
             vectors = column_major(rows.masked_fill_(broken[:, None, None], math.nan).mT)
         values = values.masked_fill_(broken[:, None], math.nan).contiguous()
         return Solution(values, vectors, info.masked_fill(broken, Info.NOT_FINITE))
+
+
+def _mirrored(a: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    """Both triangles with zeros between them, and the largest component in each row."""
+    if a.is_cpu:  # `tril` wakes every thread however small the input, which takes milliseconds on a busy host.
+        index = torch.arange(a.shape[-1], device=a.device)
+        half = a.where(index[:, None] < index if upper else index[:, None] > index, 0)
+    else:
+        half = a.triu(1) if upper else a.tril(-1)
+    matrices = torch.add(half, half.mH, out=a.new_empty(a.shape))
+    del half
+    rows = components(matrices).flatten(2)
+    return matrices, rows.abs().amax(2) if a.is_cpu else torch.linalg.vector_norm(rows, math.inf, dim=2)
 
 
 def column_major(vectors: Tensor) -> Tensor:

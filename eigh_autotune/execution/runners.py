@@ -1,4 +1,4 @@
-"""Runs a solver on one slice of a batch. There is one runner for each kind of solver."""
+"""Runs a solver on one slice of a batch. There is a runner for each kind of solver, and `host.py` for LAPACK."""
 
 import threading
 from functools import lru_cache, partial
@@ -12,19 +12,10 @@ from eigh_autotune.execution import checking
 from eigh_autotune.execution.prepare import Conditioned
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import KernelSolver, TensorSolver
+from eigh_autotune.solvers.results import Outcome, outputs, put
 
 HOST_INFO_BATCH = 32768  # Up to this batch, kernels write `info` straight to the host.
 WATCH_SECONDS = 1e-3  # Watching holds the GIL, so a longer wait is left to the stream.
-
-
-def outputs(a: Tensor, vectors: bool) -> Solution:
-    """Room for the solution of `a`, laid out as torch does."""
-    batch, n, _ = a.shape
-    return Solution(
-        a.new_empty(batch, n, dtype=a.dtype.to_real()),
-        a.new_empty_strided((batch, n, n), (n * n, 1, n)) if vectors else None,
-        a.new_empty(batch, dtype=torch.int32),
-    )
 
 
 class TensorRunner:
@@ -33,7 +24,7 @@ class TensorRunner:
     def __init__(self, solver: TensorSolver, problem: Problem) -> None:
         self._solver = solver
         self._vectors = problem.vectors
-        self._limits = gate(problem.n, problem.accuracy) if solver.needs_check(problem) else None
+        self._limits = gate(problem.n, problem.accuracy, problem.device) if solver.needs_check(problem) else None
         # Values can only be checked through their vectors.
         self._problem = problem._replace(vectors=problem.vectors or self._limits is not None)
         self.largest = problem.batch
@@ -43,20 +34,18 @@ class TensorRunner:
         return self._solver.memory(problem) + 4 * problem.input_bytes
 
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
-        conditioned = Conditioned(a.detach().resolve_conj(), upper, wait or a.is_cpu)
+        wait = wait or a.is_cpu
+        conditioned = Conditioned(a.detach().resolve_conj(), upper, wait)
         solved = self._solver.solve(conditioned.matrices, self._problem._replace(batch=len(a)))
         values, vectors, info = conditioned.unpark(solved)
         del solved
+        passed = None
         if self._limits is not None and vectors is not None:
-            values, passed = checking.review(conditioned.matrices, values, vectors, conditioned.shift, self._limits)
+            values, passed = checking.review(conditioned, values, vectors, self._limits, wait)
+        if passed is not None:
             info = info.masked_fill(~passed, Info.FAILED)
-        solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info), self._limits is None)
-        if out is None:
-            return solution
-        for target, source in zip(out, solution, strict=True):
-            if target is not None and source is not None:
-                target.copy_(source)
-        return out
+        solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info), passed is None)
+        return solution if out is None else put(out, slice(None), solution)
 
 
 class _HostInfo(threading.local):
@@ -90,14 +79,13 @@ class KernelRunner:
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         if out is None:
             out = outputs(a, self._problem.vectors)
-        self.launcher(len(a))(*_row_major(a, upper), out.values, out.vectors, out.info)
+        self.launcher(len(a))(*_row_major(a, upper), *out)
         return out
 
-    def solve_and_wait(self, a: Tensor, upper: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The short path for a whole, small batch, where every torch call counts. `info` is None if all is well.
+    def solve_and_wait(self, a: Tensor, upper: bool) -> Outcome:
+        """The short path for a whole, small batch, where every torch call counts.
 
         It waits only until `info` is known. Like any torch result, the outputs may still be in the stream's queue.
-        A batch of one may come without its first dimension, and so do its outputs then.
         """
         device, _, batch, n, wants_vectors, _ = self._problem
         info = _host_info.tensor
@@ -123,10 +111,10 @@ class KernelRunner:
         return values, vectors, info[:batch].to(device)
 
 
-def _row_major(a: Tensor, upper: bool) -> tuple[Tensor, bool]:
+def _row_major(a: Tensor, upper: bool) -> tuple[Tensor, int]:
     """Column-major matrices are their own transposes with the other triangle read, and need no copy."""
     if a.is_neg():
         a = a.resolve_neg()
     if a.is_contiguous():
-        return a, upper
-    return (a.mT, not upper) if a.mT.is_contiguous() else (a.contiguous(), upper)
+        return a, int(upper)
+    return (a.mT, 1 - upper) if a.mT.is_contiguous() else (a.contiguous(), int(upper))

@@ -1,4 +1,4 @@
-"""The calls of `configure` that are in force, as layers: the newest value of a setting wins.
+"""The calls of `configure` or `patch` that are in force, as layers: the newest value of a setting wins.
 
 A block takes away its own layer rather than putting back what it found, so blocks may end in any order. There is no
 lock for a fork or a signal handler to meet: each step is one operation on a dictionary.
@@ -18,50 +18,66 @@ class _Layer:
     block: "_Layer | None"  # The one that it ends with: itself if it was entered, or else the one around it.
 
 
-_layers: dict[_Layer, None] = {}  # Oldest first.
-_entered: ContextVar[tuple[_Layer, ...]] = ContextVar("entered", default=())  # By this thread or task, innermost last.
+class Overrides:
+    """One stack of layers. It reports each change."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._layers: dict[_Layer, None] = {}  # Oldest first.
+        # By this thread or task, innermost last.
+        self._entered: ContextVar[tuple[_Layer, ...]] = ContextVar("entered", default=())
+
+    def add(self, values: dict[str, Any]) -> "Handle":
+        """Puts `values` in force at once, and until the end of the handle's block if that is entered."""
+        blocks, handle = self._open_blocks(), Handle(self)
+        handle.layer = _Layer(values, weakref.ref(handle), blocks[-1] if blocks else None)
+        self._drop_hidden()
+        self._layers[handle.layer] = None
+        self._changed()
+        return handle
+
+    def enter(self, layer: _Layer) -> None:
+        layer.block = layer
+        self._entered.set((*self._open_blocks(), layer))
+
+    def leave(self, ended: _Layer) -> None:
+        for layer in list(self._layers):
+            if ended in (layer, layer.block):
+                self._layers.pop(layer, None)
+        self._changed()
+
+    def merged(self) -> dict[str, Any]:
+        return {name: value for layer in list(self._layers) for name, value in layer.values.items()}
+
+    def clear(self) -> None:
+        self._layers.clear()
+        self._changed()
+
+    def _open_blocks(self) -> list[_Layer]:
+        return [layer for layer in self._entered.get() if layer in self._layers]
+
+    def _drop_hidden(self) -> None:
+        """Statements in a loop must not pile up. One is hidden for good by a later one with the same names and end."""
+        seen = set()
+        for layer in reversed(list(self._layers)):
+            if layer.handle() is None:
+                kind = layer.block, frozenset(layer.values)
+                if kind in seen:
+                    self._layers.pop(layer, None)
+                seen.add(kind)
 
 
 class Handle:
-    """Puts `values` in force at once, and until the end of its block if it is entered. Reports each change."""
+    """What a call returns, for a `with` statement."""
 
-    def __init__(self, values: dict[str, Any], changed: Callable[[], None]) -> None:
-        blocks = _open_blocks()
-        self._layer, self._changed = _Layer(values, weakref.ref(self), blocks[-1] if blocks else None), changed
-        _drop_hidden()
-        _layers[self._layer] = None
-        changed()
+    layer: _Layer
+
+    def __init__(self, overrides: Overrides) -> None:
+        self._overrides = overrides
 
     def __enter__(self) -> Self:
-        self._layer.block = self._layer
-        _entered.set((*_open_blocks(), self._layer))
+        self._overrides.enter(self.layer)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for layer in list(_layers):
-            if self._layer in (layer, layer.block):
-                _layers.pop(layer, None)
-        self._changed()
-
-
-def merged() -> dict[str, Any]:
-    return {name: value for layer in list(_layers) for name, value in layer.values.items()}
-
-
-def clear() -> None:
-    _layers.clear()
-
-
-def _open_blocks() -> list[_Layer]:
-    return [layer for layer in _entered.get() if layer in _layers]
-
-
-def _drop_hidden() -> None:
-    """Statements in a loop must not pile up. One is hidden for good by a later one with the same names and end."""
-    seen = set()
-    for layer in reversed(list(_layers)):
-        if layer.handle() is None:
-            kind = layer.block, frozenset(layer.values)
-            if kind in seen:
-                _layers.pop(layer, None)
-            seen.add(kind)
+        self._overrides.leave(self.layer)

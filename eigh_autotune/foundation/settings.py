@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from platformdirs import user_cache_path
 
-from eigh_autotune.foundation import overrides
+from eigh_autotune.foundation.overrides import Overrides
 
 Mode = Literal["tune", "replay", "strict", "off"]
 Folder = str | os.PathLike[str]
@@ -35,7 +35,7 @@ class Settings:
     @property
     def process_limit(self) -> float:
         """Seconds for all the first-use searches of a process."""
-        return self.total_budget or max(120.0, self.budget or 0.0)
+        return self.total_budget or max(25.0, self.budget or 0.0)
 
 
 def _mode(value: object) -> str:
@@ -98,7 +98,7 @@ def current() -> Settings:
 
 
 def _resolve() -> Settings:
-    given = overrides.merged()
+    given = _overrides.merged()
     values = {"cache": user_cache_path("eigh-autotune", appauthor=False), **given}
     for name in _PARSERS:
         variable = f"EIGH_AUTOTUNE_{name.upper()}"
@@ -122,15 +122,17 @@ def configure(
     Other blocks and other threads' calls stay in force, and the newest value of a setting wins.
     """
     given = dict(mode=mode, cache=cache, plans=plans, budget=budget, total_budget=total_budget, quiet=quiet)
-    return overrides.Handle({name: parse(name, value) for name, value in given.items() if value is not None}, _forget)
+    return _overrides.add({name: parse(name, value) for name, value in given.items() if value is not None})
 
 
 def reset() -> None:
     """Forgets what `configure` set, and reads the environment again at the next use."""
-    overrides.clear()
-    _forget()
+    _overrides.clear()
 
 
 def _forget() -> None:
     global _resolved
     _resolved = []
+
+
+_overrides = Overrides(_forget)

@@ -1,9 +1,18 @@
 """Work on side streams that starts after what a main stream holds, and that the main stream then waits for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch.cuda import Stream
+
+
+def waiter(device: torch.device) -> Callable[[], object]:
+    """Waits for the current stream alone, which all our work joins. Another thread's may be capturing a graph.
+
+    It raises if the device's context is spoiled.
+    """
+    return torch.cuda.current_stream(device).synchronize if device.type == "cuda" else int
 
 
 def fork(main: Stream, sides: Sequence[Stream]) -> None:

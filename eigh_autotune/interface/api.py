@@ -4,6 +4,7 @@ Whatever we have no solver for goes to torch, invalid input included, which so e
 """
 
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.interface import dtensor, gradients
-from eigh_autotune.interface.operator import Result, decompose, is_off
+from eigh_autotune.interface.operator import IS_UPPER, Result, decompose, is_off, replay
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
-from eigh_autotune.solvers.torch_eigh import torch_eigh, torch_eigvalsh
 
 if TYPE_CHECKING:
 
@@ -37,7 +37,7 @@ DTYPES = {
     torch.complex64: torch.float32,
     torch.complex128: torch.float64,
 }
-TRIANGLES = ("L", "U", "l", "u")
+TRIANGLES = tuple(IS_UPPER)
 _TYPES = (Tensor, torch.nn.Parameter, *torch_internals.TRACING_TENSORS)
 _MISSING: Any = object()
 
@@ -73,13 +73,15 @@ def eigh(
     Raises:
         torch.linalg.LinAlgError: The triangle that is read holds NaN or Inf.
     """
+    if out is None and input is _MISSING and (pair := replay(A, UPLO, True, accuracy, solver)):
+        return Eigh(pair)
     a = _argument(A, input, out, accuracy)
-    result = _solve(a, UPLO, True, True, accuracy, solver) if out is None or _can_receive(a, out, 2) else None
+    result = _solve(a, UPLO, True, True, accuracy, solver) if out is None or can_receive(a, out, 2) else None
     if result is None:
-        return torch_eigh(a, UPLO) if out is None else torch_eigh(a, UPLO, out=out)
+        return torch.linalg.eigh(a, UPLO) if out is None else torch.linalg.eigh(a, UPLO, out=out)
     if out is None:
         return Eigh(result[:2])
-    return _EighOut(_store(result, out))
+    return _EighOut(store(result, out))
 
 
 def eigvalsh(
@@ -95,11 +97,13 @@ def eigvalsh(
 
     It has plans of its own, which skip the eigenvectors unless a gradient needs them.
     """
+    if out is None and input is _MISSING and (pair := replay(A, UPLO, False, accuracy, solver)):
+        return pair[0]
     a = _argument(A, input, out, accuracy)
-    result = _solve(a, UPLO, False, True, accuracy, solver) if out is None or _can_receive(a, (out,), 1) else None
+    result = _solve(a, UPLO, False, True, accuracy, solver) if out is None or can_receive(a, (out,), 1) else None
     if result is None:
-        return torch_eigvalsh(a, UPLO) if out is None else torch_eigvalsh(a, UPLO, out=out)
-    return result[0] if out is None else _store(result, (out,))[0]
+        return torch.linalg.eigvalsh(a, UPLO) if out is None else torch.linalg.eigvalsh(a, UPLO, out=out)
+    return result[0] if out is None else store(result, (out,))[0]
 
 
 def eigh_ex(
@@ -118,16 +122,16 @@ def eigh_ex(
     tunes as `eigh` does and runs a library, which may wait.
     """
     a = _argument(A, input, out, accuracy)
-    if out is not None and not _can_receive(a, out, 3):
+    if out is not None and not can_receive(a, out, 3):
         raise RuntimeError(
             "eigh_ex: out must be three tensors on the input's device, of its real dtype, its dtype and int32, "
             "and neither they nor the input may require a gradient."
         )
     result: Any = _solve(a, UPLO, True, False, accuracy, solver)
     if result is None:
-        values, vectors = torch_eigh(a, UPLO)
+        values, vectors = torch.linalg.eigh(a, UPLO)
         result = values, vectors, values.new_zeros(values.shape[:-1], dtype=torch.int32)
-    return EighEx(*(result if out is None else _store(result, out)))
+    return EighEx(*(result if out is None else store(result, out)))
 
 
 def is_ours(a: Any) -> bool:
@@ -172,7 +176,7 @@ def _solve(
     return None
 
 
-def _can_receive(a: Tensor, out: Any, count: int) -> bool:
+def can_receive(a: Tensor, out: Any, count: int) -> bool:
     """Whether torch would accept `out` for the first `count` of values, vectors and info."""
     if not (isinstance(a, Tensor) and isinstance(out, tuple | list) and len(out) == count) or gradients.needed(a):
         return False
@@ -182,7 +186,7 @@ def _can_receive(a: Tensor, out: Any, count: int) -> bool:
     )
 
 
-def _store(result: Result, out: Any) -> tuple[Tensor, ...]:
+def store(result: Sequence[Tensor | None], out: Any) -> tuple[Tensor, ...]:
     """Copies into `out`. As in torch, a tensor of another shape is resized, and takes the result's strides."""
     for target, source in zip(out, result, strict=False):
         assert source is not None

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from eigh_autotune.dispatch import select
 from eigh_autotune.foundation.interruptions import pass_on
-from eigh_autotune.interface import api, chunks, operator
-from eigh_autotune.interface.chunks import Member, Pair, Request
+from eigh_autotune.interface import api, chunks, gradients, lists, operator
+from eigh_autotune.interface.chunks import Member, Pair
+from eigh_autotune.interface.lists import Entry, Request
 from eigh_autotune.plans.format import Key, Plan
 from eigh_autotune.problem import Problem
 
@@ -83,31 +84,32 @@ def tune_shared(
 
 
 @operator.untraced
-def solve_shared(members: Sequence[Member], request: Request, group: "ProcessGroup") -> list[Pair]:
+def solve_shared(entries: Sequence[Entry], request: Request, group: "ProcessGroup") -> list[Pair]:
     """Each rank solves its share of the list and broadcasts the results, a chunk at a time."""
     rank, ranks = _rank(group), dist.get_world_size(group)
-    pieces, shares = share([member for member in members if api.is_ours(member.a)], ranks)
-    unshared = [member for member in members if not api.is_ours(member.a)]
+    pieces, shares = share([Member.of(origin, a) for origin, a in entries if api.is_ours(a)], ranks)
+    unshared = [(origin, a) for origin, a in entries if not api.is_ours(a)]
     solved: dict[int, Pair] = {}
     alone: dict[int, Pair] = {}
 
     def solve_own_share() -> Any:
-        alone.update(zip((member.origin for member in unshared), chunks.solve(unshared, request), strict=True))
-        solved.update(zip(shares[rank], chunks.solve(list(shares[rank].values()), request), strict=True))
+        alone.update(zip((origin for origin, _ in unshared), lists.solve(unshared, request), strict=True))
+        own = [(piece.origin, piece.a) for piece in shares[rank].values()]
+        solved.update(zip(shares[rank], lists.solve(own, request), strict=True))
         # A rank whose own copy is broken must hear of it, as it would alone, whichever rank solves that matrix.
-        chunks.require_finite((piece for i, piece in enumerate(pieces) if i not in shares[rank]), request)
-        return _describe(members, request)
+        lists.require_finite((piece for i, piece in enumerate(pieces) if i not in shares[rank]), request)
+        return _describe(entries, request)
 
     require_equal(gather_outcomes(solve_own_share, group), "shapes, dtypes, kinds of device and options")
     for owner, owned in enumerate(shares):
-        for chunk in chunks.gather(owned, request.accuracy, request.chunk_bytes):
+        for chunk in chunks.gather(owned, request.accuracy, request.chunk_bytes, None):
             own = [solved[position] for position in chunk.members] if owner == rank else None
             solved.update(chunk.split(*_broadcast(chunk, own, owner, group)))
 
     parts: dict[int, list[Pair]] = {}
     for position, piece in enumerate(pieces):
         parts.setdefault(piece.origin, []).append(solved.pop(position))
-    return [alone.get(origin) or chunks.hand_out(a, _join(parts.pop(origin), a.shape)) for origin, a in members]
+    return [alone.get(origin) or _join(parts.pop(origin), a) for origin, a in entries]
 
 
 def share(members: Sequence[Member], ranks: int) -> tuple[list[Member], list[dict[int, Member]]]:
@@ -128,7 +130,7 @@ def share(members: Sequence[Member], ranks: int) -> tuple[list[Member], list[dic
 
 def _expected_cost(piece: Member) -> int:
     """Arithmetic grows as n^3, but the n^2 terms weigh as much until n is in the hundreds."""
-    n = piece.a.shape[-1]
+    n = piece.n
     return piece.batch * n * n * (n + 256) * piece.a.dtype.itemsize
 
 
@@ -136,21 +138,22 @@ def _cut(member: Member, ranks: int) -> list[Member]:
     """A batch in one piece per rank, so that a list of one large batch is shared too."""
     a = member.a.detach()
     flat = a.reshape(member.batch, *a.shape[-2:])
-    return [Member(member.origin, piece) for piece in flat.tensor_split(min(ranks, member.batch))]
+    return [Member.of(member.origin, piece) for piece in flat.tensor_split(min(ranks, member.batch))]
 
 
-def _join(parts: list[Pair], shape: torch.Size) -> Pair:
+def _join(parts: list[Pair], a: torch.Tensor) -> Pair:
     values, vectors = parts[0]
     if len(parts) > 1:
         values, vectors = torch.cat([values for values, _ in parts]), torch.cat([vectors.mT for _, vectors in parts]).mT
-    return values.view(shape[:-1]), vectors.view(shape)
+    pair = lists.set_apart((values.view(a.shape[:-1]), vectors.view(a.shape)))
+    return gradients.attach(a, *pair) if gradients.needed(a) else pair
 
 
-def _describe(members: Sequence[Member], request: Request) -> Any:
+def _describe(entries: Sequence[Entry], request: Request) -> Any:
     """All that decides the broadcasts. Ranks have different GPUs, so devices are numbered in order of appearance."""
-    devices = list(dict.fromkeys(a.device for _, a in members))
+    devices = list(dict.fromkeys(a.device for _, a in entries))
     tensors = [
-        (tuple(a.shape), str(a.dtype), a.device.type, devices.index(a.device), api.is_ours(a)) for _, a in members
+        (tuple(a.shape), str(a.dtype), a.device.type, devices.index(a.device), api.is_ours(a)) for _, a in entries
     ]
     return tensors, request.upper, request.accuracy, request.chunk_bytes
 

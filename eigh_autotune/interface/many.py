@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from eigh_autotune.interface import api, chunks, distributed
+from eigh_autotune.interface import api, chunks, distributed, lists
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 
@@ -22,7 +22,7 @@ def eigh_many(
     group: "ProcessGroup | None" = None,
     chunk_bytes: int = chunks.CHUNK_BYTES,
 ) -> list[api.Eigh]:
-    """`[eigh(A) for A in tensors]`, with matrices of equal size, dtype and device solved as batches.
+    """`[eigh(A) for A in tensors]`, with matrices of one dtype and device, and of equal or nearby size, as batches.
 
     Args:
         tensors: Each of shape (..., n, n), with an n of its own.
@@ -34,7 +34,7 @@ def eigh_many(
     Raises:
         torch.linalg.LinAlgError: A matrix is not finite. The message gives its index in the list.
     """
-    request = chunks.Request(UPLO, accuracy, solver, chunk_bytes)
-    members = [chunks.Member(index, a) for index, a in enumerate(tensors)]
-    results = chunks.solve(members, request) if group is None else distributed.solve_shared(members, request, group)
+    request = lists.Request(UPLO, accuracy, solver, chunk_bytes)
+    entries = list(enumerate(tensors))
+    results = lists.solve(entries, request) if group is None else distributed.solve_shared(entries, request, group)
     return [api.Eigh(result) for result in results]

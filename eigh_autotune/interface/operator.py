@@ -14,21 +14,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from eigh_autotune.dispatch import select
-from eigh_autotune.foundation import settings, torch_internals
+from eigh_autotune.dispatch import select, state
+from eigh_autotune.foundation import native, settings, torch_internals
 from eigh_autotune.foundation.torch_internals import (
     dispatch_mode_is_active,
     function_mode_is_active,
+    is_capturing,
     jit_is_tracing,
     transforms_are_active,
 )
 from eigh_autotune.interface import gradients
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
-from eigh_autotune.solvers.preference import defaults
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+IS_UPPER = {"L": False, "l": False, "U": True, "u": True}
 
 # Values, vectors if they were asked for, and `info` if the call did not wait.
 Result = tuple[Tensor, Tensor | None, Tensor | None]
@@ -42,23 +44,45 @@ def decompose(
         values, q, info = torch.ops.eigh_autotune.eigh(a, upper, vectors, wait, accuracy, _to_text(solver))
         return values, q if vectors else None, None if wait else info
     if not gradients.needed(a):
-        return _solve(a, upper, vectors, wait, accuracy, solver)
-    values, q, info = _solve(a.detach(), upper, True, wait, accuracy, solver)
+        return solve(a, upper, vectors, wait, accuracy, solver)
+    values, q, info = solve(a.detach(), upper, True, wait, accuracy, solver)
     assert q is not None
     values, q = gradients.attach(a, values.detach(), q.detach())
     return values, q if vectors else None, info
 
 
-def is_eager(a: Tensor) -> bool:
-    """Whether `a` has data and nothing is tracing, transforming or watching the call."""
-    return not (
+def replay(a: Any, UPLO: Any, *options: Any) -> tuple[Tensor, Tensor | None] | None:
+    """A warm call at its shortest: from a tensor and the options of `solve` to their executor, in one look-up.
+
+    None unless `solve` has met such a call, and nothing follows this one.
+    """
+    if type(a) is not Tensor or is_watched() or gradients.needed(a) or a.is_nested:
+        return None
+    try:
+        (run, on_gpu), upper = state.current.routes[_route(a, options)], IS_UPPER[UPLO]
+    except (KeyError, TypeError):  # An option that cannot be hashed is explained on the longer way.
+        return None
+    return None if on_gpu and is_capturing() else run(a, upper)
+
+
+def _route(a: Tensor, options: tuple[Any, ...]) -> tuple[Any, ...]:
+    return a.shape, a.dtype, a.device, a.layout, options, settings.current(), select.is_repeatable()
+
+
+def is_watched() -> bool:
+    """Whether anything is tracing, transforming or intercepting calls."""
+    return bool(
         is_compiling()
-        or (type(a) is not Tensor and type(a) is not torch.nn.Parameter)
         or transforms_are_active()
         or dispatch_mode_is_active()
         or function_mode_is_active()
         or jit_is_tracing()
     )
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether the tensors have data, and nothing watches the call."""
+    return not is_watched() and all([type(a) is Tensor or type(a) is torch.nn.Parameter for a in tensors])
 
 
 def is_off() -> bool:
@@ -84,10 +108,9 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _solve(
-    a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None
-) -> Result:
-    capturing = a.is_cuda and torch.cuda.is_current_stream_capturing()
+def solve(a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None) -> Result:
+    """The eager path, outside autograd."""
+    capturing = a.is_cuda and is_capturing()
     if capturing and wait:
         raise refuse_capture()
     shape = a.shape
@@ -95,21 +118,19 @@ def _solve(
     flat = a if len(shape) == 3 or (wait and len(shape) == 2) else a.reshape(-1, n, n)
     batch = 1 if len(shape) == 2 else shape[0] if flat is a else flat.shape[0]
     problem = tuple.__new__(Problem, (a.device, a.dtype, batch, n, vectors, accuracy))  # Skips a Python frame.
-    queued = not wait and solver is None and _can_be_queued(problem) and not is_off()
+    queued = not wait and solver is None and select.has_kernel(problem) and not is_off()
+    routes = state.current.routes  # Taken first: if a plan changes meanwhile, they are replaced.
     executor = select.executor(problem, solver, capturing, queued)
     if wait:
-        values, q = executor.one(a, upper) if len(shape) == 2 else executor(flat, upper)
-        info = None
+        run = executor.one if len(shape) == 2 else executor.__call__
+        if flat is a and not is_compiling():
+            state.keep(routes, _route(a, (vectors, accuracy, solver)), (run, a.is_cuda))
+        (values, q), info = run(flat, upper), None
     else:
         values, q, info = executor.launch(flat, upper)
     if flat is a:
         return values, q, info
     return values.view(shape[:-1]), q if q is None else q.view(shape), info if info is None else info.view(shape[:-2])
-
-
-@lru_cache(maxsize=select.MOST_EXECUTORS)
-def _can_be_queued(problem: Problem) -> bool:
-    return any(solver.capturable for solver in defaults(problem))
 
 
 def _to_text(solver: str | Solver | None) -> str | None:
@@ -160,12 +181,10 @@ def _kernel(
     # negations, and `x + x.mH` would silently be `x + x.mT`.
     with torch_internals.resolving_lazy_views():
         if wait and is_off():
-            given, info = (a.detach(), "U" if upper else "L"), None
-            values, q = (
-                torch.ops.aten.linalg_eigh(*given) if vectors else (torch.ops.aten.linalg_eigvalsh(*given), None)
-            )
+            values, q = native.eigh(a.detach(), upper) if vectors else (native.eigvalsh(a.detach(), upper), None)
+            info = None
         else:
-            values, q, info = _solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
+            values, q, info = solve(a.detach(), upper, vectors, wait, accuracy, _from_text(solver))
     return (
         values,
         a.new_empty(0) if q is None else q,

@@ -136,11 +136,9 @@ def _device(name: Device) -> torch.device:
 def _stacked(problems: list[Problem], group: "ProcessGroup | None") -> list[Problem]:
     """The batches that `eigh_many` would solve, on any rank of the group."""
     members = [
-        chunks.Member(index, torch.empty((), dtype=dtype, device=device).expand(batch, n, n))
+        chunks.Member.of(index, torch.empty((), dtype=dtype, device=device).expand(batch, n, n))
         for index, (device, dtype, batch, n, *_) in enumerate(problems)
     ]
     shares = [dict(enumerate(members))] if group is None else distributed.share(members, group.size())[1]
-    gathered = [
-        chunk for share in shares if share for chunk in chunks.gather(share, problems[0].accuracy, chunks.CHUNK_BYTES)
-    ]
+    gathered = [chunk for share in shares if share for chunk in chunks.gather(share, problems[0].accuracy)]
     return list(dict.fromkeys(chunk.problem for chunk in gathered))

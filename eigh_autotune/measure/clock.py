@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from eigh_autotune.foundation import streams
+
 ALLOWANCE = 0.1  # Seconds of repeats for one median.
 PATIENCE = 1.5  # Seconds after which fewer than three samples will do.
 ROTATED_BYTES = 256 << 20  # Well past any GPU's cache.
@@ -16,8 +18,7 @@ MOST_COPIES = 16
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:
-    """Waits for the current stream alone, which all our work joins. Another thread's may be capturing a graph."""
-    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else int
+    wait = streams.waiter(device)
     wait()
     began = time.perf_counter()
     result = run()

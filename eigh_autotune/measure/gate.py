@@ -10,10 +10,10 @@ from torch import Tensor
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.execution.executor import Executor
-from eigh_autotune.execution.runners import outputs
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.measure.probes import Probes, probes, workplace
+from eigh_autotune.measure.probes import PROOF_ELEMENTS, Probes, probes, workplace
 from eigh_autotune.problem import Info, Problem, Solution
+from eigh_autotune.solvers.results import outputs
 
 JUDGED_ELEMENTS = 1 << 20  # At a time, so that the gate needs little memory.
 # Kernels get up to this many entries and matrices at once: enough for programs and teams to take several in turn.
@@ -40,22 +40,27 @@ with isolated():  # torch imports modules the first time, which must happen with
 
 def fault(problem: Problem, errors: Errors) -> str | None:
     """Why these figures miss the gate, or None if they pass."""
-    return errors.excess(accuracy.gate(problem.n, problem.accuracy))
+    return errors.excess(accuracy.gate(problem.n, problem.accuracy, problem.device))
 
 
 def checked_errors(executor: Executor, given: Probes) -> Errors:
     """Of a `TensorSolver`, with its check and its second solves. The executor's batch is the number of probes."""
     values, vectors = executor(given.matrices.to(executor.problem.device))
-    return _worst(list(_judge(given, values, vectors, torch.arange(len(values)))))
+    return Errors.worst(_judge(given, values, vectors, torch.arange(len(values))))
 
 
 @isolated()
 def kernel_errors(executor: Executor, given: Probes | None = None) -> Errors:
     """Of the very kernels that the executor runs, unaided. Less memory means fewer copies of each probe."""
-    device, dtype, _, n, *_ = executor.problem
+    given = given or probes_for_proof(executor.problem)
     with _one_host_thread():
-        given = given or probes(device, dtype, n, kernels=True)
-        return _in_the_room_there_is(executor, given, max(min(CROWD_ELEMENTS // n**2, CROWD), 1))
+        return _in_the_room_there_is(executor, given, max(min(CROWD_ELEMENTS // executor.problem.n**2, CROWD), 1))
+
+
+@isolated()
+def probes_for_proof(problem: Problem) -> Probes:
+    with _one_host_thread():
+        return probes(problem.device, problem.dtype, problem.n, kernels=True, elements=PROOF_ELEMENTS)
 
 
 @contextmanager
@@ -74,7 +79,7 @@ def _in_the_room_there_is(executor: Executor, given: Probes, room: int) -> Error
         try:
             groups = [Probes(*group) for group in zip(given.matrices.split(room), given.exact.split(room), strict=True)]
             copies = max(min(executor.problem.batch, room) // len(groups[0].matrices), 1)
-            return _worst([errors for group in groups for errors in _judge_copies(executor, group, copies)])
+            return Errors.worst(errors for group in groups for errors in _judge_copies(executor, group, copies))
         except torch.OutOfMemoryError:
             if room == 1:
                 raise
@@ -122,8 +127,3 @@ def _judge(given: Probes, values: Tensor, vectors: Tensor | None, chosen: Tensor
         which = some % len(given.matrices)
         columns = None if vectors is None else vectors[some].to(place)
         yield accuracy.measure(given.matrices[which].to(place), values[some].to(place), columns, given.exact[which])
-
-
-def _worst(figures: list[Errors]) -> Errors:
-    """Infinite if nothing was solved."""
-    return Errors(*map(max, zip(*figures, strict=True))) if figures else Errors(*[math.inf] * 4)

@@ -5,6 +5,7 @@ name and revision, and are checked against the solver only when a plan is to be 
 """
 
 import json
+import math
 import re
 from collections.abc import Container
 from contextlib import suppress
@@ -21,6 +22,7 @@ from eigh_autotune.solvers import BY_NAME, Solver
 from eigh_autotune.solvers.preference import defaults
 
 FORMAT = 1
+WORTH_BORROWING = 1.05
 
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Figure = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(lambda value: float(f"{value:.4g}"))]
@@ -86,11 +88,12 @@ class Key(Record):
     accuracy: Accuracy
 
     @classmethod
-    def of(cls, problem: Problem) -> Self:
+    def of(cls, problem: Problem, device: Device | None = None) -> Self:
+        """On the problem's own device, unless another kind is given."""
         return cls.model_validate(
             problem._asdict()
             | {
-                "device": Device.of(problem.device),
+                "device": device or Device.of(problem.device),
                 "dtype": str(problem.dtype).removeprefix("torch."),
                 "batch": 1 << (problem.batch - 1).bit_length(),
             }
@@ -209,6 +212,11 @@ class Plan(Choice):
         return None if self.baseline is None else self.baseline.milliseconds / self.milliseconds
 
     @property
+    def gain(self) -> float:
+        """How many times faster it is than the search's first candidate; infinite if that was not timed."""
+        return ((self.trials[0].milliseconds if self.trials else None) or math.inf) / self.milliseconds
+
+    @property
     def runners_up(self) -> list[Trial]:
         """The other candidates that were timed and not rejected, fastest first."""
         others = (trial for trial in self.trials if trial.outcome == "timed" and trial.label != self.label)
@@ -243,17 +251,25 @@ class Plan(Choice):
         """The label of this plan or of one of its trials, with the knobs that act at its shape."""
         return choice.label_at(self.problem(torch.device(self.key.device.type)))
 
-    def solver_for(self, problem: Problem) -> Solver | None:
-        """The solver to run on a problem of this or a nearby key, or None if it does not support the problem.
+    def adapted(self, problem: Problem) -> Solver:
+        """The solver for a problem of this or a nearby key.
 
-        Defaults follow the shape, so a borrower takes only the knobs that the search moved away from theirs.
+        Defaults follow the shape, so a borrower takes only the knobs that the search moved away from theirs. It leaves
+        even those if they gained little, since other knobs can cost it seconds of compilation.
         """
         solver = self.build()
-        if self.key.stem != Key.of(problem).stem:
+        if self.key != Key.of(problem, self.key.device):
             there = solver.default(self.problem(problem.device)).model_dump()
             moved = {name: value for name, value in solver.model_dump().items() if value != there[name]}
+            if self.gain < WORTH_BORROWING and not self.is_edited:
+                moved = {}
             with suppress(ValidationError):
                 solver = solver.model_validate(solver.default(problem).model_dump() | moved)
+        return solver
+
+    def solver_for(self, problem: Problem) -> Solver | None:
+        """The same, or None if it does not support the problem."""
+        solver = self.adapted(problem)
         return solver if solver.supports(problem) else None
 
     def unmet(self, problem: Problem) -> list[str]:

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
@@ -81,9 +81,9 @@ def named_for(key: Key, folder: Path) -> list[Path]:
 
 
 def named_near(
-    key: Key, folders: Sequence[Path], n: float = math.inf, batch: float = math.inf
+    key: Key, folders: Sequence[Path], is_within: Callable[[int, int], bool] | None = None
 ) -> Iterator[tuple[int, Path]]:
-    """The files whose names are for this kind of problem, within these factors of its shape, nearest first.
+    """The files whose names are for this kind of problem, at an n and a batch that `is_within`, nearest first.
 
     Each comes with its folder's place in `folders`, which also decides between files for one shape.
     """
@@ -92,7 +92,7 @@ def named_near(
     for place, folder in enumerate(folders):
         for match in filter(None, map(named.fullmatch, _names(folder))):
             other_n, other_batch = int(match[1]), int(match[2])
-            if 1 / n <= own_n / other_n <= n and 1 / batch <= own_batch / other_batch <= batch:
+            if is_within is None or is_within(other_n, other_batch):
                 # Work grows as the cube of n. On a tie take the larger shape, whose tiles are sure to cover this one.
                 distance = 3 * abs(math.log2(other_n / own_n)) + abs(math.log2(other_batch / own_batch))
                 ranked.append((distance, -other_n, -other_batch, place, match.string))

@@ -5,11 +5,10 @@ The cache also keeps, beside the plans, `<key>.lock`, `<key>.missed` and `<key>.
 
 import hashlib
 import logging
-import math
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -90,14 +89,14 @@ class Store:
                     yield Stored(plan, source, path)
 
     def nearest(
-        self, key: Key, sources: tuple[Source, ...] = ON_DISK, n: float = math.inf, batch: float = math.inf
+        self, key: Key, sources: tuple[Source, ...] = ON_DISK, is_within: Callable[[int, int], bool] | None = None
     ) -> Iterator[Stored]:
-        """This device's plans for the same kind of problem at other shapes within these factors, nearest first.
+        """This device's plans for the same kind of problem at another n and batch that `is_within`, nearest first.
 
         A file is read only when its turn comes.
         """
         places = self._folders_of(key.device, sources)
-        for place, path in reading.named_near(key, [folder for _, folder in places], n, batch):
+        for place, path in reading.named_near(key, [folder for _, folder in places], is_within):
             if (plan := reading.sound(path, key.device)) and plan.key != key and plan.key.pattern() == key.pattern():
                 yield Stored(plan, places[place][0], path)
 
@@ -195,6 +194,10 @@ class Store:
         with suppress(OSError):
             return self._verdict_file(key, subject).read_text(encoding="utf-8", errors="replace")
         return None
+
+    def has_verdict(self, key: Key) -> bool:
+        """On anything, with any libraries."""
+        return bool(reading.matching(self.folder / key.device.folder, f"{key.stem}.*.checked"))
 
     def record_verdict(self, key: Key, subject: str, fault: str) -> None:
         with suppress(OSError):

@@ -44,6 +44,14 @@ class Solver(BaseModel, ABC):
     def memory(self, problem: Problem) -> int:
         """Bytes of workspace for the whole batch in one go, beyond the input and the outputs."""
 
+    def may_be_borrowed(self, problem: Problem) -> bool:
+        """Whether a win at another shape is reason enough to run it on this problem."""
+        return True
+
+    def beats_torch(self, problem: Problem) -> bool:
+        """Whether it is sure to be faster than torch's own kernel, without a measurement. `patch()` asks."""
+        return False
+
     def acting_knobs(self, problem: Problem) -> list[str]:
         """The knobs that can change how this setting solves the problem. Messages show only these."""
         return [knob for knob in type(self).model_fields if knob != "name"]
@@ -83,14 +91,24 @@ class KernelSolver(Solver):
 
     capturable: ClassVar[bool] = True
 
+    def takes(self, problem: Problem) -> bool:
+        """Whether these knobs can solve the problem on some card."""
+        return problem.device.type == "cuda" and problem.dtype in (torch.float32, torch.float64)
+
+    def beats_torch(self, problem: Problem) -> bool:
+        return True
+
     def supports(self, problem: Problem) -> bool:
         return (
-            problem.device.type == "cuda"
-            and problem.dtype in (torch.float32, torch.float64)
+            self.takes(problem)
             and torch.version.hip is None
             and find_spec("triton") is not None
             and torch.cuda.get_device_capability(problem.device) >= (8, 0)
         )
+
+    def other_sizes(self, problem: Problem) -> list[int]:
+        """Where a single slow compilation serves this n, the nearby sizes that need one of their own."""
+        return []
 
     def largest_batch(self, problem: Problem) -> int:
         """The most matrices that one schedule can take. Kernels index them with 32 bits."""

@@ -41,6 +41,11 @@ class CusolverSyev(TensorSolver):
             return False
         return self.streams > 0 or cusolver.version() >= (11, 7, 1)
 
+    def beats_torch(self, problem: Problem) -> bool:
+        """Above n = 32, torch 2.11 solves one matrix after another. Later releases call this routine themselves."""
+        loops = torch.__version__ < "2.12" and problem.n > 32
+        return loops and not self.streams and problem.batch >= max(8, problem.n // 64)
+
     def memory(self, problem: Problem) -> int:
         each = 4 * problem.n**2 * problem.dtype.itemsize + BATCHED_WORKSPACE
         return problem.input_bytes + each * min(problem.batch, self.streams or self._chunk(problem))

@@ -27,8 +27,12 @@ class Jacobi(KernelSolver):
     def preference(cls, problem: Problem) -> float:
         return 0 if problem.n <= LARGEST["thread"] else super().preference(problem)
 
-    def supports(self, problem: Problem) -> bool:
-        return problem.n <= LARGEST[self.packing] and super().supports(problem)
+    def takes(self, problem: Problem) -> bool:
+        return problem.n <= LARGEST[self.packing] and super().takes(problem)
+
+    def other_sizes(self, problem: Problem) -> list[int]:
+        """Up to n = 4 it compiles in a moment."""
+        return [*range(5, LARGEST["thread"] + 1)] if self.packing == "thread" and problem.n > 4 else []
 
     @classmethod
     def default(cls, problem: Problem) -> Self:

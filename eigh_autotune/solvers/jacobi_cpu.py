@@ -33,7 +33,13 @@ class JacobiCPU(TensorSolver):
 
     @classmethod
     def preference(cls, problem: Problem) -> float:
-        return 0 if problem.batch >= 4096 else super().preference(problem)
+        return 0 if _is_ahead(problem) else super().preference(problem)
+
+    def may_be_borrowed(self, problem: Problem) -> bool:
+        return _is_ahead(problem)
+
+    def beats_torch(self, problem: Problem) -> bool:
+        return _is_ahead(problem)
 
     def supports(self, problem: Problem) -> bool:
         return problem.device.type == "cpu" and problem.dtype in (torch.float32, torch.float64) and problem.n <= LARGEST
@@ -73,6 +79,12 @@ class JacobiCPU(TensorSolver):
             if not any(_counts(a, p, q).max() for p, q in pairs):
                 return a.new_zeros(a.shape[2], dtype=torch.bool)
         return torch.stack([_counts(a, p, q) for p, q in pairs]).any(0)
+
+
+def _is_ahead(problem: Problem) -> bool:
+    """Of LAPACK, on one thread. With more threads, a search may find it ahead at other shapes."""
+    largest, fewest = 4 if problem.dtype == torch.float32 else 3, 8192 if problem.vectors else 16384
+    return 2 <= problem.n <= largest and problem.batch >= fewest
 
 
 def _floor(dtype: torch.dtype) -> float:

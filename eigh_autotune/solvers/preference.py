@@ -6,11 +6,15 @@ from eigh_autotune.problem import Problem
 from eigh_autotune.solvers import BY_NAME, Solver, TensorSolver
 
 
-def defaults(problem: Problem, without: Collection[str] = ()) -> Iterator[Solver]:
-    """Every solver whose default knobs support the problem, the most promising first. Asking one may load a library."""
+def in_order(problem: Problem, without: Collection[str] = ()) -> Iterator[Solver]:
+    """Every solver with its default knobs, the most promising first."""
     kinds = [kind for name, kind in BY_NAME.items() if name not in without]
-    solvers = (kind.default(problem) for kind in sorted(kinds, key=lambda kind: kind.preference(problem)))
-    return (solver for solver in solvers if solver.supports(problem))
+    return (kind.default(problem) for kind in sorted(kinds, key=lambda kind: kind.preference(problem)))
+
+
+def defaults(problem: Problem, without: Collection[str] = ()) -> Iterator[Solver]:
+    """Those of them that support the problem. Asking one may load a library."""
+    return (solver for solver in in_order(problem, without) if solver.supports(problem))
 
 
 def libraries(problem: Problem) -> list[TensorSolver]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from eigh_autotune.foundation import native
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.jacobi import Jacobi
 
@@ -23,7 +24,7 @@ def can_diagonalise(width: int, problem: Problem) -> bool:
 def diagonalise(blocks: Tensor) -> Tensor:
     """The eigenvectors of small symmetric matrices, in rows, by ascending eigenvalue. Never waits for a GPU."""
     if not blocks.is_cuda:
-        return torch.ops.aten.linalg_eigh(blocks.double())[1].mT.to(blocks.dtype)
+        return native.eigh(blocks.double())[1].mT.to(blocks.dtype)
     blocks = blocks.contiguous()
     count, width, _ = blocks.shape
     rows, info = torch.empty_like(blocks), blocks.new_empty(count, dtype=torch.int32)

@@ -1,17 +1,19 @@
 """`torch.linalg.eigh`: LAPACK on the CPU, and torch's choice among cuSOLVER's routines on a GPU."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from eigh_autotune.accuracy import gate, widen
+from eigh_autotune.foundation import native
 from eigh_autotune.foundation.parallel import in_threads
 from eigh_autotune.problem import Info, Problem, Solution
+from eigh_autotune.solvers import orthogonality
 from eigh_autotune.solvers.base import TensorSolver
-from eigh_autotune.solvers.results import orthogonality_loss, sort_pairs
+from eigh_autotune.solvers.results import Outcome, outputs, put, with_info
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -21,9 +23,8 @@ if TYPE_CHECKING:
 BATCHED_WORKSPACE = 272 << 10
 LARGEST_CHUNK = 16384
 UNDIVIDED = 25  # Up to this n, LAPACK does not divide and conquer.
-
-# Bound on import, so that they stay torch's own under `patch()`.
-torch_eigh, torch_eigvalsh = torch.linalg.eigh, torch.linalg.eigvalsh
+PER_THREAD = 8192  # Entries that take several times as long as starting a thread.
+HOST_BYTES = 1 << 22  # Of input that a CPU's thread takes at a time, so that copies and checks need little memory.
 
 
 class Torch(TensorSolver):
@@ -59,93 +60,68 @@ class Torch(TensorSolver):
         )
 
     def needs_check(self, problem: Problem) -> bool:
-        """`solve` makes LAPACK sound. On a GPU, only values alone in the fast tier can go unchecked."""
+        """LAPACK's vectors are screened here. On a GPU, only values alone in the fast tier can go unchecked."""
         return problem.device.type != "cpu" and (problem.vectors or problem.accuracy == "full")
 
     def solve(self, a: Tensor, problem: Problem) -> Solution:
-        drifts = a.is_cpu and problem.accuracy == "full" and _values_drift(problem)
-        # A wider dtype absorbs the drift. Double precision has none, and needs the vectors instead.
-        if drifts and torch.finfo(a.dtype).bits == 32:
-            values, vectors, info = self._in_chunks(widen(a), problem.vectors)
-            return Solution(values.float(), None if vectors is None else vectors.to(a.dtype), info)
-        solution = self._in_chunks(a, problem.vectors or drifts)
-        if a.is_cpu and problem.vectors and problem.n > UNDIVIDED:
-            solution = _orthogonalised(solution)
-        if drifts and problem.n <= 2 * UNDIVIDED:
-            solution = _with_rayleigh_quotients(a, solution)
-        return solution if problem.vectors else solution._replace(vectors=None)
+        return with_info(self._in_chunks(problem.vectors, a, False))
+
+    def prepared(self, problem: Problem) -> Callable[[Tensor, bool], Outcome]:
+        """For one triangle at any scale, on the CPU. A batch of one may lack its first dimension."""
+        _, dtype, batch, n, vectors, _ = problem
+        if batch * n <= orthogonality.FEW_ROWS and batch <= self.chunk and not dtype.is_complex:
+            return partial(_decompose, vectors, orthogonality.quick_screen(batch, n, dtype) if n > UNDIVIDED else None)
+        return partial(_decompose, vectors, _screen) if batch == 1 else partial(self._in_chunks, vectors)
+
+    def _in_chunks(self, vectors: bool, a: Tensor, upper: bool) -> Outcome:
+        batch = a.shape[0]
+        threads = 1 if self.threads == 1 else min(self.threads, torch.get_num_threads(), a.numel() // PER_THREAD or 1)
+        size = min(self.chunk, -(-batch // threads), at_a_time(a.nbytes // batch) if a.is_cpu else batch)
+        if size == batch:
+            return _decompose(vectors, _screen, a, upper)
+        solution, in_inference = outputs(a, vectors), torch.is_inference_mode_enabled()
+
+        def solve(part: slice) -> None:
+            torch.get_num_threads()  # Gives a new thread the caller's count, on which LAPACK's rounding depends.
+            with torch.inference_mode(in_inference):
+                put(solution, part, with_info(_decompose(vectors, _screen, a[part], upper)))
+
+        in_threads(solve, [slice(start, start + size) for start in range(0, batch, size)], threads)
+        return solution
 
     def bare(self, problem: Problem) -> Callable[[Tensor], object]:
         """On a GPU, torch fails or runs out of memory on a batch much longer than a chunk."""
-        solve = torch_eigh if problem.vectors else torch_eigvalsh
+        solve = native.eigh if problem.vectors else native.eigvalsh
         return lambda a: (
             [solve(each) for each in a.split(self.chunk)] if a.is_cuda and len(a) > self.chunk else solve(a)
         )
 
-    def _in_chunks(self, a: Tensor, vectors: bool) -> Solution:
-        threads = min(self.threads, torch.get_num_threads())
-        size = min(self.chunk, -(-len(a) // threads))
-        if size == len(a):
-            return _solve(a, vectors)
 
-        def solve(part: Tensor) -> Solution:
-            torch.get_num_threads()  # Gives a new thread the caller's count, on which LAPACK's rounding depends.
-            return _solve(part, vectors)
-
-        return _join(in_threads(solve, a.split(size), threads))
+def at_a_time(matrix_bytes: int) -> int:
+    return max(HOST_BYTES // matrix_bytes, 1)
 
 
-def _solve(a: Tensor, vectors: bool) -> Solution:
-    """Calls the operator, since `patch()` may have replaced `torch.linalg.eigh` with this package's."""
-    info = a.new_zeros(len(a), dtype=torch.int32)
+def _screen(q: Tensor) -> bool:
+    """A GPU's vectors are left to the result check."""
+    return q.shape[-1] <= UNDIVIDED or not q.is_cpu or orthogonality.seems_orthogonal(q)
+
+
+def _decompose(vectors: bool, screen: Callable[[Tensor], bool] | None, a: Tensor, upper: bool) -> Outcome:
     try:
-        values, columns = torch.ops.aten.linalg_eigh(a) if vectors else (torch.ops.aten.linalg_eigvalsh(a), None)
+        values, q = native.eigh(a, upper) if vectors else (native.eigvalsh(a, upper), None)
     except torch.linalg.LinAlgError:
-        if len(a) > 1:  # One failure loses the whole call: find it by halving.
-            return _join([_solve(half, vectors) for half in a.chunk(2)])
-        values, columns = torch.zeros_like(a[:, 0].real), torch.zeros_like(a) if vectors else None
-        info.fill_(Info.FAILED)
-    return Solution(values, columns, info)
+        return _find_failures(a, upper, vectors)
+    if q is None or screen is None or screen(q):
+        return values, q, None
+    return values, q, orthogonality.repair(q if q.dim() == 3 else q[None])
 
 
-def _values_drift(problem: Problem) -> bool:
-    """Whether LAPACK's values can reach the promised limit.
-
-    Its iteration piles up errors in proportion to the rows that it works on. With vectors those are `UNDIVIDED` at
-    most, which the limit for twice that size outgrows. Without vectors they are all the rows.
-    """
-    return problem.n > 3 and (problem.n <= 2 * UNDIVIDED or not problem.vectors)
-
-
-def _with_rayleigh_quotients(a: Tensor, solution: Solution) -> Solution:
-    values, q, info = solution
-    assert q is not None
-    residual = (q.mT @ a.mT).addcmul_(q.mT, values[:, :, None], value=-1)  # By rows, as LAPACK leaves the vectors.
-    return Solution(*sort_pairs(values + torch.linalg.vecdot(q.mT, residual).real, q), info)
-
-
-def _orthogonalised(solution: Solution) -> Solution:
-    """On graded sparse matrices, MKL's divide and conquer now and then loses two digits of orthogonality.
-
-    The residuals stay small, so a Newton step towards the nearest orthogonal matrix repairs that and harms nothing.
-    """
-    _, q, info = solution
-    assert q is not None
-    n = q.shape[-1]
-    limit = gate(n, "full").orthogonality * n * torch.finfo(q.dtype).eps
-    losses = orthogonality_loss(q)
-    if not losses.max().item() <= limit:
-        (bad,) = torch.where(~(losses <= limit))
-        skewed = widen(q[bad])
-        q[bad] = (1.5 * skewed - 0.5 * skewed @ (skewed.mH @ skewed)).to(q.dtype)
-        info[bad[~(orthogonality_loss(q[bad]) <= limit)]] = Info.FAILED
+def _find_failures(a: Tensor, upper: bool, vectors: bool) -> Outcome:
+    """One matrix that does not converge loses the whole call, so it is found by halving."""
+    if a.dim() == 2 or len(a) == 1:
+        q = a.new_zeros(a.shape).mT if vectors else None
+        return a.real.new_zeros(a.shape[:-1]), q, a.new_full((1,), Info.FAILED, dtype=torch.int32)
+    solution, half = outputs(a, vectors), len(a) // 2
+    for part in slice(half), slice(half, None):
+        put(solution, part, with_info(_decompose(vectors, _screen, a[part], upper)))
     return solution
-
-
-def _join(pieces: list[Solution]) -> Solution:
-    rows = [piece.vectors.mT for piece in pieces if piece.vectors is not None]
-    return Solution(
-        torch.cat([piece.values for piece in pieces]),
-        torch.cat(rows).mT if rows else None,
-        torch.cat([piece.info for piece in pieces]),
-    )

@@ -35,9 +35,12 @@ class Tridiagonal(KernelSolver):
     def preference(cls, problem: Problem) -> float:
         return 1
 
-    def supports(self, problem: Problem) -> bool:
+    def takes(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
-        return allowed and problem.n <= LARGEST and super().supports(problem)
+        return allowed and problem.n <= LARGEST and super().takes(problem)
+
+    def other_sizes(self, problem: Problem) -> list[int]:
+        return [FUSED // 4, FUSED // 2, FUSED] if self._is_one_launch(problem) else []
 
     def largest_batch(self, problem: Problem) -> int:
         """The stages put the batch on the second axis of their grids."""

@@ -1,4 +1,5 @@
 import json
+import math
 import runpy
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 import typer
 from commands import Page, invoke
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stand_ins import store
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 import eigh_autotune
 from eigh_autotune.benchmark.suites import SUITES
 from eigh_autotune.cli import app, options, output
+from eigh_autotune.dispatch.lookup import neighbours
 from eigh_autotune.plans.format import Key
 from eigh_autotune.plans.store import Store, listing_of
 
@@ -182,7 +184,8 @@ def test_missed_shapes_are_tuned_once():
 
 
 def test_the_standard_shapes_on_a_cpu_are_the_small_ones():
-    shapes = {str(case) for _, case in options.choose_cases(CPU, None, None, None, False, ["contest", "wide"])}
+    cases = options.list_cases(None, None, None, False, ["contest", "wide"])
+    shapes = {str(case) for _, case in options.fit_cases(cases, CPU, named=False)}
     assert {"20x32", "1000000x3", "1x1024"} <= shapes
     assert not {"640x512", "1x8192"} & shapes
 
@@ -271,20 +274,25 @@ def test_figures_keep_three_digits(value, text):
     assert output.figure(value) == text
 
 
-def test_the_shipped_keys_cover_the_suites_first_and_leave_no_gap():
+def test_the_shipped_keys_cover_the_suites_first():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "regenerate_plans.py"))
     weights = script["weighted_problems"](CPU)
     keys = [Key.of(problem) for problem in weights]
-    assert 100 <= len(set(keys)) == len(keys) <= 150
+    assert 100 <= len(set(keys)) == len(keys) <= 250
     assert list(weights.values()) == sorted(weights.values(), reverse=True)
     assert all(problem.input_bytes <= 2**30 for problem in weights)
     for case in (*SUITES["contest"], *SUITES["wide"], *SUITES["optimizer"]):
         assert {Key.of(problem) for problem in case.calls(CPU, "full")} <= set(keys)
 
-    plain = [key for key in keys if key.pattern() == "float32-n*-b*-vectors-full"]
-    for n in range(2, 8193, 7):
-        for batch in (2**power for power in range(23) if 2**power * n * n * 4 <= 2**27):
-            assert any(1 / 1.5 <= n / key.n <= 1.5 and 1 / 4 <= batch / key.batch <= 4 for key in plain), (batch, n)
+
+@pytest.mark.parametrize("folder", sorted(Store.shipped.glob("*/")), ids=lambda folder: folder.name)
+@settings(max_examples=400, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.floats(0, 13), st.floats(0, 1), st.sampled_from(["float32", "float64"]), st.booleans(), st.booleans())
+def test_every_shape_that_the_kernels_take_is_close_to_a_shipped_plan(folder, power, share, dtype, vectors, fast):
+    n, device = round(2**power), store.read(next(folder.glob("*.json"))).key.device
+    batch = 1 << int(share * math.log2(2**34 / n**2))
+    key = Key(device=device, dtype=dtype, n=n, batch=batch, vectors=vectors, accuracy="fast" if fast else "full")
+    assert any(store.find(key)) or any(is_close for _, is_close in neighbours(key, ("shipped",)))
 
 
 def test_commands_as_people_guess_them(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from stand_ins import CPU, Tiled, assert_solves, make_plan, shape, store, use_solvers
 
-from eigh_autotune import eigh
+from eigh_autotune import JacobiCPU, eigh
 from eigh_autotune.accuracy import Errors
 from eigh_autotune.dispatch import first_use, select, state
 from eigh_autotune.foundation import settings
@@ -79,8 +79,8 @@ def test_one_search_serves_a_bucket_and_a_warm_hit_touches_nothing(searches, mon
     assert select.executor(shape(5)) is first
 
 
-@pytest.mark.parametrize("other", [{"accuracy": "fast"}, {"vectors": False}, {"dtype": torch.float64}, {"batch": 9}])
-def test_each_key_has_a_plan_of_its_own(searches, other):
+@pytest.mark.parametrize("other", [{"n": 10}, {"vectors": False}, {"dtype": torch.float64}, {"batch": 17}])
+def test_each_kind_of_problem_and_each_far_shape_has_a_plan_of_its_own(searches, other):
     select.executor(shape())
     select.executor(shape(**other))
     assert len(searches) == len(store.listing()) == 2
@@ -108,12 +108,70 @@ def test_a_mistyped_pinned_folder_is_reported(searches, caplog, tmp_path):
 
 
 @pytest.mark.parametrize(("batch", "n", "tunes"), [(16, 20, False), (64, 12, False), (16, 32, True), (256, 16, True)])
-def test_a_close_shipped_plan_makes_a_search_needless(searches, shipped, batch, n, tunes):
-    store.write(make_plan(shape(16, 16), Tiled(warps=4)), shipped)
+@pytest.mark.parametrize("source", ["shipped", "cache"])
+def test_a_close_plan_makes_a_search_needless(searches, shipped, source, batch, n, tunes):
+    store.write(make_plan(shape(16, 16), Tiled(warps=4)), shipped if source == "shipped" else None)
     solver = select.executor(shape(batch, n)).solver
     borrowed = Tiled(tile=Tiled.default(shape(batch, n)).tile, warps=4)
     assert solver == (TUNED if tunes else borrowed)
     assert [call.seeds for call in searches] == [[borrowed]] * tunes
+
+
+def test_a_plan_that_fills_the_device_serves_larger_batches_and_a_full_plan_the_fast_tier(searches):
+    store.write(make_plan(shape(64, 512), TUNED))
+    store.write(make_plan(shape(64, 128), TUNED))
+    served = {shape(2**20, 512): True, shape(64, 128, accuracy="fast"): True, shape(2**20, 128): False}
+    assert {problem: not select.explain(problem).would_tune for problem in served} == served
+    store.write(make_plan(shape(accuracy="fast"), TUNED))
+    assert select.explain(shape()).plan is None
+
+
+def test_an_unfinished_cached_plan_does_not_keep_its_neighbours_from_searching(searches):
+    store.write(make_plan(shape(n=7), cut_short=True, provisional=True))
+    assert select.executor(shape()).solver == TUNED
+
+
+def test_a_borrower_leaves_what_pays_only_at_the_plans_own_scale():
+    store.write(make_plan(shape(2**16, 3), JacobiCPU()))
+    store.write(make_plan(shape(1, 400), diagonal_shortcut=True))
+    assert [select.explain(shape(batch, 3)).solver.name for batch in (1, 2**15)] == ["torch", "jacobi_cpu"]
+    assert [select.explain(shape(1, n)).diagonal_shortcut for n in (110, 390)] == [False, True]
+
+
+@pytest.mark.parametrize(("gain", "total", "count"), [(1.04, None, 3), (2, None, 7), (1.04, 100, 7)])
+def test_a_process_stops_searching_when_searches_gain_nothing(monkeypatch, caplog, gain, total, count):
+    def search(problem, budget, **options):
+        trial = make_plan(problem).model_dump(include={"solver", "revision", "knobs", "errors"})
+        return make_plan(problem, trials=[trial | {"outcome": "timed", "milliseconds": gain}])
+
+    monkeypatch.setattr(search_module, "search", search)
+    settings.configure(total_budget=total)
+    for power in range(4, 11):
+        select.executor(shape(n=2**power))
+    assert (len(store.listing()), len(store.missed(CPU))) == (count, 7 - count)
+    assert caplog.text.count("gained nothing") == (count < 7)
+
+
+def test_a_call_does_not_wait_for_another_threads_search_at_another_shape(monkeypatch):
+    def search(problem, budget, **options):
+        with ThreadPoolExecutor(1) as pool:
+            assert_solves(pool.submit(select.executor, shape(n=50)).result(timeout=20), shape(n=50))
+        return make_plan(problem, TUNED)
+
+    monkeypatch.setattr(search_module, "search", search)
+    assert select.executor(shape()).solver == TUNED
+    assert store.missed(CPU) == [shape(n=50)]
+
+
+@pytest.mark.parametrize(("gain", "warps"), [(1.03, 1), (1.2, 4)])
+def test_a_borrower_takes_only_knobs_that_gained_enough(searches, shipped, gain, warps):
+    trials = [
+        make_plan(shape(), solver).model_dump(include={"solver", "revision", "knobs", "errors"})
+        | {"outcome": "timed", "milliseconds": milliseconds}
+        for solver, milliseconds in [(Tiled(), gain), (Tiled(warps=4), 1.0)]
+    ]
+    store.write(make_plan(shape(), Tiled(warps=4), trials=trials), shipped)
+    assert [select.executor(shape(n=n)).solver.warps for n in (6, 7)] == [4, warps]
 
 
 def test_another_devices_shipped_plans_only_seed_the_search(searches, shipped):
@@ -364,7 +422,7 @@ def test_no_one_waits_without_limit(searches, monkeypatch):
 
 def test_500_shapes_stay_within_the_limits_of_a_process(searches, monkeypatch, caplog):
     monkeypatch.setattr(select, "MOST_EXECUTORS", 100)
-    settings.configure(budget=25)
+    settings.configure(budget=25, total_budget=120)
     problems = [shape(2**power, n) for n in range(1, 101) for power in range(5)]
     for problem in problems:
         select.executor(problem)

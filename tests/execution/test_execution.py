@@ -10,8 +10,9 @@ from stand_ins import Emulated, emulate_kernels
 
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import gate, measure_each
-from eigh_autotune.execution import checking, executor, runners
+from eigh_autotune.execution import checking, executor, retry, runners
 from eigh_autotune.execution.executor import Executor
+from eigh_autotune.execution.prepare import Conditioned
 from eigh_autotune.families import generate
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers import TensorSolver, Tridiagonal
@@ -113,7 +114,7 @@ def test_wrong_values_are_mended_from_their_vectors(device, fault, n, dtype):
 @pytest.mark.parametrize("n", [24, 90])
 def test_mixed_vectors_of_close_values_pass_only_well_within_the_promise(device, dtype, n):
     """Their residuals are within the gate and their values are Rayleigh quotients, yet each errs by half the gap."""
-    limit, eps = gate(n, "full").value, torch.finfo(dtype).eps
+    limit, eps = gate(n, "full", device).value, torch.finfo(dtype).eps
     spectra = torch.linspace(-1, 1, n, dtype=torch.float64).repeat(4, 1)
     spectra[:, 8] = spectra[:, 7] + 2 * limit * eps * torch.tensor([0.2, 0.8, 1.2, 2.0])
     basis = lapack(generate("dense(0)", 4, n, dtype=torch.float64))[1]
@@ -157,14 +158,14 @@ def test_lapack_failing_to_converge_raises_only_when_every_route_fails(monkeypat
     a = generate("dense(0)", 5, 6)
     a[3] *= torch.ones(6, 6).tril(1).triu(-1)
     a[3, 0, 5] = a[3, 5, 0] = a[3, 0, 2] = a[3, 2, 0] = 1
-    inputs, real, cursed = Case.of(a), torch.ops.aten.linalg_eigh, [(5, 3)]
+    inputs, real, cursed = Case.of(a), torch.linalg.eigh, [(5, 3)]
 
-    def eigh(matrices):
+    def eigh(matrices, UPLO):
         if any((matrices[:, i, j] == 0).any() for i, j in cursed):
             raise torch.linalg.LinAlgError("failed to converge")
-        return real(matrices)
+        return real(matrices, UPLO)
 
-    monkeypatch.setattr(torch.ops.aten, "linalg_eigh", eigh)
+    monkeypatch.setattr(torch.linalg, "eigh", eigh)
     run = Executor(Torch(), inputs.problem())
     assert_solves(inputs, *run(a))
     assert run.fallbacks == 1
@@ -232,10 +233,34 @@ def test_expanded_conjugated_and_differentiable_views(device):
     assert_solves(inputs, values, vectors)
 
 
-def test_nearly_a_multiple_of_the_identity_keeps_every_digit(device):
+def test_a_conditioned_matrix_that_is_nearly_a_multiple_of_the_identity_keeps_every_digit(device):
     inputs = Case.of(generate("single_value", 8, 128)).to(device)
-    values, vectors = Executor(Torch(), inputs.problem())(inputs.a)
+    values, vectors, _ = runners.TensorRunner(Torch(), inputs.problem())(inputs.a, False, True)
     assert_solves(inputs, values, vectors, gate(128, "full")._replace(value=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("vectors", [True, False])
+def test_the_safe_route_meets_a_gpus_limit_on_values(dtype, vectors):
+    inputs = Case.of(torch.cat([generate(name, 50, 50, dtype=dtype) for name in ("clustered", "repeated")]))
+    values, columns, _ = retry.solve_safely(inputs.a, False, vectors)
+    assert_solves(inputs, values, columns, gate(50, "full")._replace(value=gate(50, "full").value / 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("n", [12, 60])
+def test_the_quick_look_passes_ordinary_results_and_nothing_beyond_the_limits(device, dtype, n):
+    limits, quick, eps = gate(n, "full"), [], torch.finfo(dtype).eps
+    for seed, family in enumerate(["dense(0)", "clustered", "two_clusters", "spectrum(2)", "geometric"]):
+        conditioned = Conditioned(generate(family, 1, n, dtype=dtype).to(device), False, True)
+        a, (values, vectors) = conditioned.matrices, lapack(conditioned.matrices)
+        noise = accuracy.widen(generate("dense(0)", 1, n, dtype=dtype, seed=seed).to(device)).triu(1)
+        for size in (0, 1, 3, 10, 30, 100, 1000):
+            q = (accuracy.widen(vectors) @ torch.linalg.matrix_exp(size * eps * (noise - noise.mH))).to(dtype)
+            sharper, passed = checking.review(conditioned, values, q, limits, wait=True)
+            quick.append(passed is None)
+            assert not quick[-1] or accuracy.measure(a, sharper, q, accuracy.exact_values(a)).excess(limits) is None
+    assert quick[0] and not any(quick[6::7])
 
 
 @pytest.fixture

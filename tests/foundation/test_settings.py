@@ -21,7 +21,7 @@ def from_environment(monkeypatch, **variables):
 
 def test_empty_variables_mean_the_defaults(monkeypatch):
     config = from_environment(monkeypatch, mode="", budget=" ", cache="", plans="")
-    assert (config.mode, config.plans, config.process_limit) == (None, (), 120)
+    assert (config.mode, config.plans, config.process_limit) == (None, (), 25)
     assert (config.budget_for(torch.device("cpu")), config.budget_for(torch.device("cuda"))) == (5, 20)
     assert "eigh-autotune" in config.cache.parts
 

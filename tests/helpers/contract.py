@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from eigh_autotune.accuracy import Errors, exact_values, measure_each, promise
-from eigh_autotune.execution.runners import outputs
 from eigh_autotune.families import FAMILIES, HARD, STRUCTURED, generate
 from eigh_autotune.problem import Info, Problem
+from eigh_autotune.solvers.results import outputs
 
 EVERY_FAMILY = tuple(dict.fromkeys(FAMILIES + HARD + STRUCTURED))
 
@@ -63,7 +63,7 @@ def assert_solves(case, values, vectors, limits=None):
     if vectors is not None:
         assert (vectors.shape, vectors.dtype, vectors.stride()) == (a.shape, a.dtype, (n * n, 1, n))
 
-    limits = limits or promise(n, "full")
+    limits = limits or promise(n, "full", a.device)
     figures = measure_each(a, values, vectors, exact).tolist()
     faults = [
         f"{name}: {why}" for name, row in zip(names, figures, strict=True) if (why := Errors(*row).excess(limits))
@@ -83,7 +83,7 @@ def assert_solves(case, values, vectors, limits=None):
 def assert_unaided(inputs, solution, limits=None):
     """No matrix needed solving again."""
     assert solution.info.tolist() == [Info.SOLVED] * len(inputs.a)
-    assert_solves(inputs, solution.values, solution.vectors, limits)
+    assert_solves(inputs, solution.values, solution.vectors, limits or promise(inputs.a.shape[-1], "full"))
 
 
 def launched(schedule, a, vectors=True):

@@ -30,7 +30,7 @@ def shape(batch=4, n=6, device=CPU, dtype=torch.float32, **rest):
 def assert_solves(executor, problem):
     a = generate("dense(1)", problem.batch, problem.n, dtype=problem.dtype, device=problem.device, seed=7)
     exact = torch.linalg.eigvalsh(a.cpu().to(torch.promote_types(a.dtype, torch.float64)))
-    assert measure(a, *executor(a), exact).excess(promise(problem.n, problem.accuracy)) is None
+    assert measure(a, *executor(a), exact).excess(promise(problem.n, problem.accuracy, problem.device)) is None
 
 
 def make_plan(problem, solver=None, **changes):

@@ -16,7 +16,6 @@ import eigh_autotune
 from eigh_autotune import eigh, eigh_ex, eigvalsh
 from eigh_autotune.dispatch import select
 from eigh_autotune.execution.executor import Executor
-from eigh_autotune.interface import operator
 from eigh_autotune.solvers import BY_NAME
 
 both = pytest.mark.parametrize(
@@ -359,13 +358,11 @@ def test_eigh_ex_never_waits():
     assert_decomposes(a, *result[:2])
 
 
-def test_eigh_ex_prefers_a_kernel_to_a_search_and_to_a_plans_library(monkeypatch, request):
+def test_eigh_ex_prefers_a_kernel_to_a_search_and_to_a_plans_library(monkeypatch):
     a, ran, launch = hermitian(3, 12), [], Executor.launch
     plan = eigh_autotune.tune(a)
     monkeypatch.setitem(BY_NAME, "tiled", Tiled)
     monkeypatch.setattr(Executor, "launch", lambda self, *args: ran.append(self.solver.name) or launch(self, *args))
-    operator._can_be_queued.cache_clear()
-    request.addfinalizer(operator._can_be_queued.cache_clear)
     with eigh_autotune.configure(mode="tune"):
         for matrices in (a, hermitian(3, 30)):
             assert_decomposes(matrices, *eigh_ex(matrices)[:2])
@@ -374,28 +371,6 @@ def test_eigh_ex_prefers_a_kernel_to_a_search_and_to_a_plans_library(monkeypatch
     with eigh_autotune.configure(mode="off"):
         eigh_ex(a)
     assert ran == ["tiled", "tiled", "torch", "torch"]
-
-
-def test_patch_reroutes_torch_and_restores_it(problems):
-    a, originals = hermitian(3, 5), (torch.linalg.eigh, torch.linalg.eigvalsh)
-    with pytest.raises(RuntimeError, match="square"), eigh_autotune.patch():
-        assert_decomposes(a, *torch.linalg.eigh(input=a))
-        with eigh_autotune.patch(accuracy="fast"):
-            torch.linalg.eigvalsh(a, UPLO="U")
-        assert_decomposes(a, torch.linalg.eigvalsh(a))
-        torch.linalg.eigh(a[:, :2])
-    assert (torch.linalg.eigh, torch.linalg.eigvalsh) == originals
-    assert [(p.vectors, p.accuracy) for p in problems] == [(True, "full"), (False, "fast"), (False, "full")]
-
-
-def test_patches_may_end_in_any_order():
-    original, first, second = torch.linalg.eigh, eigh_autotune.patch(), eigh_autotune.patch()
-    first.__enter__()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    still_patched = torch.linalg.eigh is not original
-    second.__exit__(None, None, None)
-    assert still_patched and torch.linalg.eigh is original
 
 
 def test_a_replayed_call_imports_nothing_heavy():
@@ -407,3 +382,21 @@ eigh_autotune.eigh(a.requires_grad_()).eigenvectors.sum().backward()
 print(*{"torch._dynamo", "torch.distributed.tensor", "sympy", "triton", "optuna", "nvmath"} & set(sys.modules))
 """
     assert outputs(start_python("-c", program)) == ["\n"]
+
+
+def test_a_warm_call_still_follows_settings_plans_and_gradients(problems):
+    a = hermitian(3, 5)
+    expected = eigh(a)
+    assert_same_bits(eigh(a), expected)
+    assert len(problems) == 1  # The second call took the short way.
+    assert eigh(a.clone().requires_grad_()).eigenvalues.grad_fn is not None
+    assert_decomposes(a, *eigh(a.triu(), "u"))
+    with eigh_autotune.configure(mode="strict"), pytest.raises(eigh_autotune.MissingPlanError):
+        eigh(a)
+    for other in (a.to_sparse(), torch.nested.nested_tensor(list(a))):
+        with pytest.raises(RuntimeError):
+            eigh(other)
+    with pytest.raises(RuntimeError, match="UPLO"):
+        eigh(a, "LU")
+    eigh(a), problems.clear(), eigh_autotune.tune(a), eigh(a)
+    assert len(problems) == 1

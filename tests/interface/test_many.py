@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from interface import assert_decomposes, assert_same_bits, hermitian, problems, replay  # noqa: F401
 
-from eigh_autotune import eigh, eigh_many
+from eigh_autotune import eigh_many
 from eigh_autotune.dispatch import select
-from eigh_autotune.interface import chunks, distributed
+from eigh_autotune.interface import chunks, distributed, lists
 from eigh_autotune.solvers.torch_eigh import Torch
 
 
@@ -42,14 +42,14 @@ def test_chunks_are_even_and_within_the_bound(device, problems):
 
 
 member_lists = st.lists(st.tuples(st.integers(1, 9), st.sampled_from([2, 64, 700])), max_size=30).map(
-    lambda shapes: [chunks.Member(i, torch.empty(batch, n, n, device="meta")) for i, (batch, n) in enumerate(shapes)]
+    lambda shapes: [chunks.Member.of(i, torch.empty(batch, n, n, device="meta")) for i, (batch, n) in enumerate(shapes)]
 )
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(member_lists, st.integers(1, 2**25))
 def test_every_member_is_in_one_chunk_and_only_a_lone_member_exceeds_the_bound(members, bound):
-    gathered = chunks.gather(dict(enumerate(members)), "full", bound)
+    gathered = chunks.gather(dict(enumerate(members)), "full", bound, None)
     assert sorted(position for chunk in gathered for position in chunk.members) == list(range(len(members)))
     for chunk in gathered:
         assert chunk.problem.input_bytes == sum(member.a.nbytes for member in chunk.members.values())
@@ -58,7 +58,7 @@ def test_every_member_is_in_one_chunk_and_only_a_lone_member_exceeds_the_bound(m
 
 def test_ranks_get_about_equal_work():
     sizes = [768] * 60 + [2304] * 12 + [3072] * 24
-    members = [chunks.Member(i, torch.empty(n, n, device="meta")) for i, n in enumerate(sizes)]
+    members = [chunks.Member.of(i, torch.empty(n, n, device="meta")) for i, n in enumerate(sizes)]
     shares = distributed.share(members, 8)[1]
     assert sorted(position for share in shares for position in share) == list(range(len(sizes)))
     loads = [sum(sizes[position] ** 3 for position in share) for share in shares]
@@ -194,8 +194,8 @@ def test_mode_off_is_a_loop_of_torch(monkeypatch, problems):
 
 @pytest.mark.gpu
 def test_side_streams_keep_the_order_of_the_callers_stream():
-    tensors = [hermitian(n, device="cuda", seed=n) for n in (5, 24, 130, 131, 132, 133)]
-    expected = [eigh(a) for a in tensors]
+    tensors = [hermitian(n, device="cuda", seed=n) for n in (5, 24, 60, 70, 130, 131, 200)]
+    expected = eigh_many(tensors)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
@@ -206,7 +206,7 @@ def test_side_streams_keep_the_order_of_the_callers_stream():
 
 @pytest.mark.gpu
 def test_memory_beyond_the_results_is_that_of_one_chunk(monkeypatch):
-    monkeypatch.setattr(chunks, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(lists, "SMALL_BYTES", 0)
     tensors = list(hermitian(256, 130, device="cuda"))
 
     def extra(count):

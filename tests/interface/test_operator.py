@@ -275,7 +275,7 @@ def test_out_autocast_and_patch_under_compile(problems):
             return torch.linalg.eigh(a.bfloat16()).eigenvalues, torch.linalg.eigvalsh(a, out=out)
 
     a, out = hermitian(2, 5), torch.empty(2, 5)
-    with eigh_autotune.patch():
+    with eigh_autotune.patch(solver="torch"):
         rounded, _ = compiled(function)(a, out)
     assert len(problems) == 2
     assert_decomposes(a.bfloat16().float(), rounded)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from interface import outputs, start_python
 
 pytest.importorskip("triton")
 
@@ -36,3 +37,24 @@ def test_keys_do_not_depend_on_the_order_in_which_kernels_are_met():
     forwards, backwards = keys(1), keys(-1)
     assert list(forwards) != list(backwards)
     assert forwards == backwards
+
+
+TOGETHER = """
+import gc, torch, warnings
+from eigh_autotune import Jacobi
+from eigh_autotune.kernels.runtime import cards, compiler
+from eigh_autotune.problem import Problem
+
+problems = [Problem(torch.device("cuda", 0), torch.float32, 1, n) for n in (1, 2, 3)]
+first, second, third = (Jacobi.default(each).schedule(each, cards.hardware(90, 132)) for each in problems)
+filters = list(warnings.filters)
+for likely in second, third:
+    compiler.compile_together(first, [likely])
+    print(*(compiler.variants_of(each)[0].is_cached() for each in (first, second, third)))
+assert gc.isenabled() and warnings.filters == filters
+"""
+
+
+def test_others_are_taken_along_only_with_a_kernel_that_is_still_to_be_compiled(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert outputs(start_python("-c", TOGETHER)) == ["True True False\n" * 2]

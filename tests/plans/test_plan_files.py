@@ -235,5 +235,6 @@ def test_a_borrower_passes_over_damaged_files_and_prefers_the_larger_shape_then_
     for n, folder in [(10, tmp_path), (40, None), (40, tmp_path), (90, None)]:
         store.write(make_plan(shape(n=n)), folder)
     settings.configure(plans=tmp_path)
-    found = [(each.plan.key.n, each.source) for each in store.nearest(Key.of(shape(n=20)), n=4)]
+    near = store.nearest(Key.of(shape(n=20)), is_within=lambda n, _: 5 <= n <= 80)
+    found = [(each.plan.key.n, each.source) for each in near]
     assert found == [(40, "pinned"), (40, "cache"), (10, "pinned")]

@@ -66,7 +66,7 @@ def assert_keeps_promise(run, inputs, upper):
     assert (vectors is not None) == problem.vectors
     # Nothing checks a kernel's results when it runs, so it has to meet the tuner's gate unaided.
     kernel = isinstance(run.solver, KernelSolver)
-    assert_solves(inputs, values, vectors, (gate if kernel else promise)(problem.n, problem.accuracy))
+    assert_solves(inputs, values, vectors, (gate if kernel else promise)(problem.n, problem.accuracy, problem.device))
     assert not (kernel and run.fallbacks), f"{run.fallbacks} matrices were solved again"
 
 

@@ -22,8 +22,6 @@ GPU = torch.device("cuda", 0)
 def test_chunks_and_threads_on_the_cpu(solver, vectors, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.delattr(torch, "set_num_threads")
-    monkeypatch.delattr(torch.linalg, "eigh")
-    monkeypatch.delattr(torch.linalg, "eigvalsh")
     inputs = case(24)
     with torch.inference_mode():
         assert_solves(inputs, *Executor(solver, inputs.problem(vectors))(inputs.a))
@@ -38,7 +36,7 @@ def test_one_matrix_that_lapack_gives_up_on_costs_no_other():
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("clustered", torch.float64), ("wilkinson", torch.float32)])
-def test_values_alone_keep_the_promise_where_lapacks_iteration_does_not(family, dtype):
+def test_values_alone_keep_the_promise_where_lapacks_iteration_drifts(family, dtype):
     inputs = Case.of(generate(family, 1, 512, dtype=dtype))
     assert_solves(inputs, *Executor(Torch(), inputs.problem(vectors=False))(inputs.a))
 
@@ -47,9 +45,8 @@ def test_values_alone_keep_the_promise_where_lapacks_iteration_does_not(family, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
 @pytest.mark.parametrize("n", [16, 50])
 def test_small_clustered_matrices_keep_the_promise_with_room_to_spare(n, dtype, vectors):
-    """LAPACK's own values come close to the limit on one of these in some thousands."""
     inputs = Case.of(torch.cat([generate(name, 50, n, dtype=dtype) for name in ("clustered", "repeated")]))
-    limits = promise(n, "full")
+    limits = promise(n, "full", "cpu")
     values, columns = Executor(Torch(), inputs.problem(vectors))(inputs.a)
     assert_solves(inputs, values, columns, limits._replace(value=limits.value / 2))
 
@@ -63,15 +60,15 @@ def test_vectors_stay_orthogonal_where_divide_and_conquer_loses_digits():
 
 @pytest.mark.parametrize(("leak", "fallbacks"), [(1e-11, 0), (0.5, 1)])
 def test_a_small_loss_of_orthogonality_is_repaired_and_a_gross_one_solved_again(monkeypatch, leak, fallbacks):
-    inputs, real = Case.of(generate("rankdef", 3, 40, dtype=torch.float64)), torch.ops.aten.linalg_eigh
+    inputs, real = Case.of(generate("rankdef", 3, 40, dtype=torch.float64)), torch.linalg.eigh
 
-    def eigh(a):
-        values, vectors = real(a)
+    def eigh(a, UPLO):
+        values, vectors = real(a, UPLO)
         if len(a) == 3:
             vectors[1, :, 0] += leak * vectors[1, :, 1]
         return values, vectors
 
-    monkeypatch.setattr(torch.ops.aten, "linalg_eigh", eigh)
+    monkeypatch.setattr(torch.linalg, "eigh", eigh)
     run = Executor(Torch(), inputs.problem())
     assert_solves(inputs, *run(inputs.a))
     assert run.fallbacks == fallbacks

@@ -22,32 +22,31 @@ from eigh_autotune.foundation.failures import Failure, blame_kernels
 from eigh_autotune.foundation.parallel import in_threads
 from eigh_autotune.foundation.streams import fork, join
 from eigh_autotune.foundation.torch_internals import current_device, empty_strided_cuda
-from eigh_autotune.kernels.runtime.compiler import Variant
+from eigh_autotune.kernels.runtime.compiler import Variant, slowest_first, variants_of
 from eigh_autotune.kernels.runtime.schedule import Buffer, Parameter, Queue, Schedule
+
+_SIDE, _JOINED = Queue.SIDE, Queue.JOINED  # Looking a member up is slow.
 
 
 class Launcher:
     """Building one compiles whatever the schedule needs, in parallel."""
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        def prepare() -> list[Variant]:
-            self._current_stream = driver.active.get_current_stream
-            return [Variant.of(launch, schedule.hardware.capability) for launch in schedule.launches]
-
-        # Triton hashes its own 400 MB; left alone, every compiling thread would.
-        variants, _ = in_threads(lambda task: task(), (prepare, getattr(triton_cache, "triton_key", list)), 2)
-        distinct = list(dict.fromkeys(variants))
-        loaded = in_threads(partial(_load, device=device), distinct, min((os.cpu_count() or 1) + 4, 32))
-        kernels = self._kernels = dict(zip(distinct, loaded, strict=True))
+        # Each of these takes a while at first. Triton hashes its own 400 MB; left alone, every compiling thread would.
+        tasks = (partial(variants_of, schedule), lambda: driver.active, getattr(triton_cache, "triton_key", list))
+        variants, *_ = in_threads(lambda task: task(), tasks, len(tasks))
+        self._current_stream = driver.active.get_current_stream
+        kernels = self._kernels = load_all(list(dict.fromkeys(variants)), device)
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
         buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
         self._index, self._dtype = device.index, schedule.real
-        self._pointers = [parameter.dtype is not None for parameter in schedule.parameters]
+        self._pointers = [parameter.position for parameter in schedule.parameters if parameter.dtype is not None]
         self._workspace = schedule.workspace
         self._offsets = [buffer.offset for buffer in buffers]
         self._integers = [None, *(argument for argument in arguments if isinstance(argument, int))]
-        places = {argument: place for place, argument in enumerate([*buffers, *self._integers], len(self._pointers))}
+        known = [*buffers, *self._integers]
+        places = {argument: place for place, argument in enumerate(known, len(schedule.parameters))}
 
         self._steps: list[tuple[Queue, Callable[..., None], tuple[Any, ...], Callable[..., Any]]] = []
         for launch, variant in zip(schedule.launches, variants, strict=True):
@@ -78,10 +77,10 @@ class Launcher:
         if current_device() != index:
             with torch.cuda.device(index):
                 return self(*given)
-        table: list[int | None] = [
-            0 if each is None else each.data_ptr() if is_pointer else int(each)
-            for each, is_pointer in zip(given, self._pointers, strict=True)
-        ]
+        table = [*given]
+        for position in self._pointers:
+            tensor = given[position]
+            table[position] = 0 if tensor is None else tensor.data_ptr()
         if self._workspace:
             workspace = self.empty((self._workspace,), (1,), torch.uint8)
             base = workspace.data_ptr()
@@ -90,12 +89,12 @@ class Launcher:
         stream, side = self._current_stream(index), None
         try:
             for queue, run, binary, arguments in self._steps:
-                if queue is Queue.SIDE:
+                if queue is _SIDE:
                     side = _side_stream(index, get_ident())
                     fork(torch.cuda.current_stream(index), [side])
                     run(side.cuda_stream, *binary, *arguments(table))
                     continue
-                if side is not None and queue is Queue.JOINED:
+                if side is not None and queue is _JOINED:
                     join(torch.cuda.current_stream(index), [side])
                     side = None
                 run(stream, *binary, *arguments(table))
@@ -110,6 +109,13 @@ class Launcher:
 def _side_stream(index: int, thread: int) -> torch.cuda.Stream:
     """One for each thread, since a capture takes it over. From the pool of high priority, which callers seldom use."""
     return torch.cuda.Stream(index, priority=-1)
+
+
+def load_all(variants: list[Variant], device: torch.device) -> dict[Variant, CompiledKernel]:
+    """Compiles whatever Triton's cache lacks, in parallel."""
+    ordered = slowest_first(variants)
+    loaded = in_threads(partial(_load, device=device), ordered, min((os.cpu_count() or 1) + 4, 32))
+    return dict(zip(ordered, loaded, strict=True))
 
 
 @cache
