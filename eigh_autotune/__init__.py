@@ -4,7 +4,7 @@ from eigh_autotune.dispatch.explanation import Explanation
 from eigh_autotune.dispatch.select import MissingPlanError
 from eigh_autotune.foundation.settings import configure
 from eigh_autotune.interface.api import eigh, eigh_ex, eigvalsh
-from eigh_autotune.interface.many import eigh_many
+from eigh_autotune.interface.lists.many import eigh_many
 from eigh_autotune.interface.patching import patch
 from eigh_autotune.interface.tune import explain, tune
 from eigh_autotune.plans.format import Plan

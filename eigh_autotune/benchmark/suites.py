@@ -10,7 +10,7 @@ import torch
 
 from eigh_autotune.dispatch import select
 from eigh_autotune.foundation.shapes import Shape
-from eigh_autotune.interface import chunks
+from eigh_autotune.interface.lists import chunks
 from eigh_autotune.problem import Accuracy, Problem
 
 

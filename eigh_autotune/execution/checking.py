@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
+from eigh_autotune.algebra.orthogonality import orthogonality_loss, probe_rows
 from eigh_autotune.execution.prepare import Conditioned
-from eigh_autotune.solvers.orthogonality import orthogonality_loss, probe_rows
 
 # The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
 FIRST_ORDER, SECOND_ORDER = 1 / 2, 1 / 8

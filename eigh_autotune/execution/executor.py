@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import HOST_SIZE, parts
+from eigh_autotune.algebra.results import Outcome, outputs, put
 from eigh_autotune.execution import diagonal
 from eigh_autotune.execution.host import HostRunner
 from eigh_autotune.execution.retry import solve_safely
@@ -18,7 +19,6 @@ from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.failures import KernelError
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import KernelSolver, Solver, TensorSolver
-from eigh_autotune.solvers.results import Outcome, outputs, put
 from eigh_autotune.solvers.torch_eigh import Torch
 
 SLICE_BYTES = 4 << 30  # Of workspace, unless one matrix needs more.

@@ -15,10 +15,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from eigh_autotune.algebra.arrays import as_array, bytes_at
+from eigh_autotune.algebra.results import Outcome, outputs, put, with_info
 from eigh_autotune.execution.runners import TensorRunner
-from eigh_autotune.foundation.arrays import as_array, bytes_at
 from eigh_autotune.problem import Problem, Solution
-from eigh_autotune.solvers.results import Outcome, outputs, put, with_info
 from eigh_autotune.solvers.torch_eigh import Torch, at_a_time
 
 FEW_ENTRIES, FEW_ROWS = 8192, 128  # Up to these, Python's look at each entry, and each row, is quicker than NumPy's.

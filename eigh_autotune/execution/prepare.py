@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import components, one_norm, power_of_two
+from eigh_autotune.algebra.results import sort_pairs
 from eigh_autotune.problem import Info, Solution
-from eigh_autotune.solvers.results import sort_pairs
 
 PARKING_MARGIN = 1.125  # Times a bound on the spectrum: wide for a half-precision solver, yet the norm barely grows.
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import HOST_SIZE, widen
+from eigh_autotune.algebra.results import put, sort_pairs
 from eigh_autotune.execution import checking
 from eigh_autotune.execution.runners import TensorRunner
 from eigh_autotune.problem import Problem, Solution
-from eigh_autotune.solvers.results import put, sort_pairs
 from eigh_autotune.solvers.torch_eigh import Torch
 
 

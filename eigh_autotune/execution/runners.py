@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import gate
+from eigh_autotune.algebra.results import Outcome, outputs, put
 from eigh_autotune.execution import checking
 from eigh_autotune.execution.prepare import Conditioned
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers.base import KernelSolver, TensorSolver
-from eigh_autotune.solvers.results import Outcome, outputs, put
 
 HOST_INFO_BATCH = 32768  # Up to this batch, kernels write `info` straight to the host.
 WATCH_SECONDS = 1e-3  # Watching holds the GIL, so a longer wait is left to the stream.

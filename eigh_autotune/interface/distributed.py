@@ -9,9 +9,10 @@ import torch.distributed as dist
 
 from eigh_autotune.dispatch import select
 from eigh_autotune.foundation.interruptions import pass_on
-from eigh_autotune.interface import api, chunks, gradients, lists, operator
-from eigh_autotune.interface.chunks import Member, Pair
-from eigh_autotune.interface.lists import Entry, Request
+from eigh_autotune.interface import api, gradients, operator
+from eigh_autotune.interface.lists import chunks, local
+from eigh_autotune.interface.lists.chunks import Member, Pair
+from eigh_autotune.interface.lists.local import Entry, Request
 from eigh_autotune.plans.format import Key, Plan
 from eigh_autotune.problem import Problem
 
@@ -93,11 +94,11 @@ def solve_shared(entries: Sequence[Entry], request: Request, group: "ProcessGrou
     alone: dict[int, Pair] = {}
 
     def solve_own_share() -> Any:
-        alone.update(zip((origin for origin, _ in unshared), lists.solve(unshared, request), strict=True))
+        alone.update(zip((origin for origin, _ in unshared), local.solve(unshared, request), strict=True))
         own = [(piece.origin, piece.a) for piece in shares[rank].values()]
-        solved.update(zip(shares[rank], lists.solve(own, request), strict=True))
+        solved.update(zip(shares[rank], local.solve(own, request), strict=True))
         # A rank whose own copy is broken must hear of it, as it would alone, whichever rank solves that matrix.
-        lists.require_finite((piece for i, piece in enumerate(pieces) if i not in shares[rank]), request)
+        local.require_finite((piece for i, piece in enumerate(pieces) if i not in shares[rank]), request)
         return _describe(entries, request)
 
     require_equal(gather_outcomes(solve_own_share, group), "shapes, dtypes, kinds of device and options")
@@ -145,7 +146,7 @@ def _join(parts: list[Pair], a: torch.Tensor) -> Pair:
     values, vectors = parts[0]
     if len(parts) > 1:
         values, vectors = torch.cat([values for values, _ in parts]), torch.cat([vectors.mT for _, vectors in parts]).mT
-    pair = lists.set_apart((values.view(a.shape[:-1]), vectors.view(a.shape)))
+    pair = local.set_apart((values.view(a.shape[:-1]), vectors.view(a.shape)))
     return gradients.attach(a, *pair) if gradients.needed(a) else pair
 
 

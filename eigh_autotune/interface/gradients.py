@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from eigh_autotune.algebra.products import matmul
 from eigh_autotune.execution.executor import is_capturing
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.solvers.products import matmul
 
 
 def needed(a: Tensor) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from eigh_autotune.dispatch import select
 from eigh_autotune.dispatch.explanation import Explanation
 from eigh_autotune.foundation import settings, shapes
-from eigh_autotune.interface import api, chunks, distributed, dtensor, operator
+from eigh_autotune.interface import api, distributed, dtensor, operator
+from eigh_autotune.interface.lists import chunks
 from eigh_autotune.plans import pinned
 from eigh_autotune.plans.format import Key
 from eigh_autotune.problem import Accuracy, Problem

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import Errors
+from eigh_autotune.algebra.results import outputs
 from eigh_autotune.execution.executor import Executor
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.measure.probes import PROOF_ELEMENTS, Probes, probes, workplace
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.solvers.results import outputs
 
 JUDGED_ELEMENTS = 1 << 20  # At a time, so that the gate needs little memory.
 # Kernels get up to this many entries and matrices at once: enough for programs and teams to take several in turn.

@@ -11,9 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from eigh_autotune.algebra.products import Precision, matmul
 from eigh_autotune.problem import Problem, Solution
 from eigh_autotune.solvers.base import TensorSolver
-from eigh_autotune.solvers.products import Precision, matmul
 from eigh_autotune.solvers.subspaces import (
     can_diagonalise,
     diagonalise,

@@ -8,12 +8,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from eigh_autotune.algebra import orthogonality
+from eigh_autotune.algebra.results import Outcome, outputs, put, with_info
 from eigh_autotune.foundation import native
 from eigh_autotune.foundation.parallel import in_threads
 from eigh_autotune.problem import Info, Problem, Solution
-from eigh_autotune.solvers import orthogonality
 from eigh_autotune.solvers.base import TensorSolver
-from eigh_autotune.solvers.results import Outcome, outputs, put, with_info
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial

@@ -6,11 +6,11 @@ import torch
 from targets.shared import Options, Rows, shape, shrunk
 
 from eigh_autotune import accuracy, eigh
+from eigh_autotune.algebra.results import outputs
 from eigh_autotune.families import STRUCTURED, generate
 from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.problem import Info, Problem
 from eigh_autotune.solvers import Jacobi, Tridiagonal
-from eigh_autotune.solvers.results import outputs
 
 
 def structured(options: Options) -> Rows:

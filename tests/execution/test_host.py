@@ -9,9 +9,10 @@ from interface import assert_same_bits, hermitian
 
 from eigh_autotune import configure, eigh, eigvalsh
 from eigh_autotune.accuracy import measure, promise
+from eigh_autotune.algebra import orthogonality
 from eigh_autotune.execution.executor import Executor
 from eigh_autotune.families import generate
-from eigh_autotune.solvers import Torch, orthogonality, torch_eigh
+from eigh_autotune.solvers import Torch, torch_eigh
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from eigh_autotune.accuracy import Errors, exact_values, measure_each, promise
+from eigh_autotune.algebra.results import outputs
 from eigh_autotune.families import FAMILIES, HARD, STRUCTURED, generate
 from eigh_autotune.problem import Info, Problem
-from eigh_autotune.solvers.results import outputs
 
 EVERY_FAMILY = tuple(dict.fromkeys(FAMILIES + HARD + STRUCTURED))
 

@@ -13,7 +13,8 @@ from interface import assert_decomposes, assert_same_bits, hermitian, problems, 
 
 from eigh_autotune import eigh_many
 from eigh_autotune.dispatch import select
-from eigh_autotune.interface import chunks, distributed, lists
+from eigh_autotune.interface import distributed
+from eigh_autotune.interface.lists import chunks, local
 from eigh_autotune.solvers.torch_eigh import Torch
 
 
@@ -206,7 +207,7 @@ def test_side_streams_keep_the_order_of_the_callers_stream():
 
 @pytest.mark.gpu
 def test_memory_beyond_the_results_is_that_of_one_chunk(monkeypatch):
-    monkeypatch.setattr(lists, "SMALL_BYTES", 0)
+    monkeypatch.setattr(local, "SMALL_BYTES", 0)
     tensors = list(hermitian(256, 130, device="cuda"))
 
     def extra(count):

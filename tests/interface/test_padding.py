@@ -11,7 +11,7 @@ from stand_ins import Emulated, emulate_kernels, make_plan, store, use_solvers
 
 from eigh_autotune import configure, eigh_many, tune
 from eigh_autotune.families import generate
-from eigh_autotune.interface import chunks
+from eigh_autotune.interface.lists import chunks
 from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Problem
 

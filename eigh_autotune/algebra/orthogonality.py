@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import gate, one_norm, promise, widen
-from eigh_autotune.foundation.arrays import as_array, bytes_at
+from eigh_autotune.algebra.arrays import as_array, bytes_at
 from eigh_autotune.problem import Info
 
 PROBES = 4

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from eigh_autotune.solvers.products import matmul
+from eigh_autotune.algebra.products import matmul
 
 
 def factors(device, dtype=torch.float32):

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from eigh_autotune.interface import api, chunks, distributed, lists
+from eigh_autotune.interface import api, distributed
+from eigh_autotune.interface.lists import chunks, local
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 
@@ -34,7 +35,7 @@ def eigh_many(
     Raises:
         torch.linalg.LinAlgError: A matrix is not finite. The message gives its index in the list.
     """
-    request = lists.Request(UPLO, accuracy, solver, chunk_bytes)
+    request = local.Request(UPLO, accuracy, solver, chunk_bytes)
     entries = list(enumerate(tensors))
-    results = lists.solve(entries, request) if group is None else distributed.solve_shared(entries, request, group)
+    results = local.solve(entries, request) if group is None else distributed.solve_shared(entries, request, group)
     return [api.Eigh(result) for result in results]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.dispatch import select
-from eigh_autotune.interface import padding
+from eigh_autotune.interface.lists import padding
 from eigh_autotune.problem import Accuracy, Problem
 
 CHUNK_BYTES = 2**30

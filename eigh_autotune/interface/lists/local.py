@@ -15,8 +15,9 @@ from eigh_autotune.execution.executor import Executor, is_capturing
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.interruptions import pass_on
 from eigh_autotune.foundation.streams import forked
-from eigh_autotune.interface import api, gradients, operator, padding
-from eigh_autotune.interface.chunks import SMALL_BYTES, Chunk, Member, Members, Pair, gather
+from eigh_autotune.interface import api, gradients, operator
+from eigh_autotune.interface.lists import padding
+from eigh_autotune.interface.lists.chunks import SMALL_BYTES, Chunk, Member, Members, Pair, gather
 from eigh_autotune.problem import Accuracy, Solution
 from eigh_autotune.solvers import Solver
 
