@@ -3,6 +3,14 @@
 from eigh_autotune.dispatch.explanation import Explanation
 from eigh_autotune.dispatch.select import MissingPlanError
 from eigh_autotune.foundation.settings import configure
+from eigh_autotune.functions.matrix import (
+    matrix_clamp,
+    matrix_exp,
+    matrix_function,
+    matrix_log,
+    matrix_power,
+    matrix_sqrt,
+)
 from eigh_autotune.interface.api import eigh, eigh_ex, eigvalsh
 from eigh_autotune.interface.lists.many import eigh_many
 from eigh_autotune.interface.patching import patch
@@ -41,6 +49,12 @@ __all__ = [
     "eigh_many",
     "eigvalsh",
     "explain",
+    "matrix_clamp",
+    "matrix_exp",
+    "matrix_function",
+    "matrix_log",
+    "matrix_power",
+    "matrix_sqrt",
     "patch",
     "tune",
 ]

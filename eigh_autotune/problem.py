@@ -29,6 +29,7 @@ class Info(IntEnum):
     SOLVED = 0
     NOT_FINITE = 1  # NaN or Inf in the triangle that is read.
     FAILED = 2  # No convergence, a failed result check, or a kernel that gave up waiting.
+    NOT_DEFINITE = 3  # The B of a generalized problem.
 
 
 class Solution(NamedTuple):

@@ -25,6 +25,12 @@ def matmul(a: torch.Tensor, b: torch.Tensor, precision: Precision = "full") -> t
     return (a.to(wide) @ b.to(wide)).to(dtype)
 
 
+def hermitian_part(a: torch.Tensor) -> torch.Tensor:
+    """Exactly Hermitian, and with no overflow."""
+    half = 0.5 * a
+    return half + half.mH
+
+
 def _split_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """high high + high low + low high, as one product. bf16 because a global flag can make fp16 sum in fp16."""
     with torch.autocast(a.device.type, enabled=False):

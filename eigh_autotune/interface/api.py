@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.interface import dtensor, gradients
-from eigh_autotune.interface.operator import IS_UPPER, Result, decompose, is_off, replay
+from eigh_autotune.interface import dtensor, gradients, pairs
+from eigh_autotune.interface.operator import DTYPES, TRIANGLES, Result, decompose, is_off, replay
 from eigh_autotune.problem import Accuracy
 from eigh_autotune.solvers import Solver
 
@@ -30,20 +30,12 @@ if TYPE_CHECKING:
 else:
     Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out
 
-# Each dtype that has solvers, with that of its eigenvalues.
-DTYPES = {
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-    torch.complex64: torch.float32,
-    torch.complex128: torch.float64,
-}
-TRIANGLES = tuple(IS_UPPER)
 _TYPES = (Tensor, torch.nn.Parameter, *torch_internals.TRACING_TENSORS)
 _MISSING: Any = object()
 
 
 class EighEx(NamedTuple):
-    """`info` is int32, one per matrix: 0 if solved, 1 if not finite, 2 if the solver failed."""
+    """`info` is int32, one per matrix: 0 if solved, 1 if not finite, 2 if the solver failed, 3 for a bad B."""
 
     eigenvalues: Tensor
     eigenvectors: Tensor
@@ -54,6 +46,8 @@ def eigh(
     A: Tensor = _MISSING,
     UPLO: str = "L",
     *,
+    B: Tensor | None = None,
+    subset: slice | None = None,
     out: tuple[Tensor, Tensor] | list[Tensor] | None = None,
     accuracy: Accuracy = "full",
     solver: str | Solver | None = None,
@@ -66,16 +60,21 @@ def eigh(
     Args:
         A: Matrices of shape (..., n, n). `input=` is another name for it.
         UPLO: The triangle that is read, "L" or "U".
+        B: Positive definite matrices, for A x = w B x with B-orthonormal vectors. Broadcast with A.
+        subset: A slice of the ascending eigenvalues, such as `slice(-10, None)` for the ten largest.
         out: Two tensors that receive the results.
         accuracy: "full" for LAPACK's grade, or "fast" to allow lower precision inside.
         solver: A solver's name or a configured solver, to run instead of the tuned plan.
 
     Raises:
-        torch.linalg.LinAlgError: The triangle that is read holds NaN or Inf.
+        torch.linalg.LinAlgError: The triangle that is read holds NaN or Inf, or B is not positive definite.
     """
-    if out is None and input is _MISSING and (pair := replay(A, UPLO, True, accuracy, solver)):
+    if out is B is subset is None and input is _MISSING and (pair := replay(A, UPLO, True, accuracy, solver)):
         return Eigh(pair)
     a = _argument(A, input, out, accuracy)
+    if B is not None or subset is not None:
+        parts = _solve_pairs(a, B, UPLO, subset, out, 2, accuracy, solver)
+        return Eigh(parts) if out is None else _EighOut(parts)
     result = _solve(a, UPLO, True, True, accuracy, solver) if out is None or can_receive(a, out, 2) else None
     if result is None:
         return torch.linalg.eigh(a, UPLO) if out is None else torch.linalg.eigh(a, UPLO, out=out)
@@ -88,6 +87,8 @@ def eigvalsh(
     A: Tensor = _MISSING,
     UPLO: str = "L",
     *,
+    B: Tensor | None = None,
+    subset: slice | None = None,
     out: Tensor | None = None,
     accuracy: Accuracy = "full",
     solver: str | Solver | None = None,
@@ -97,9 +98,11 @@ def eigvalsh(
 
     It has plans of its own, which skip the eigenvectors unless a gradient needs them.
     """
-    if out is None and input is _MISSING and (pair := replay(A, UPLO, False, accuracy, solver)):
+    if out is B is subset is None and input is _MISSING and (pair := replay(A, UPLO, False, accuracy, solver)):
         return pair[0]
     a = _argument(A, input, out, accuracy)
+    if B is not None or subset is not None:
+        return _solve_pairs(a, B, UPLO, subset, out if out is None else (out,), 1, accuracy, solver)[0]
     result = _solve(a, UPLO, False, True, accuracy, solver) if out is None or can_receive(a, (out,), 1) else None
     if result is None:
         return torch.linalg.eigvalsh(a, UPLO) if out is None else torch.linalg.eigvalsh(a, UPLO, out=out)
@@ -110,6 +113,8 @@ def eigh_ex(
     A: Tensor = _MISSING,
     UPLO: str = "L",
     *,
+    B: Tensor | None = None,
+    subset: slice | None = None,
     out: tuple[Tensor, Tensor, Tensor] | list[Tensor] | None = None,
     accuracy: Accuracy = "full",
     solver: str | Solver | None = None,
@@ -122,11 +127,9 @@ def eigh_ex(
     tunes as `eigh` does and runs a library, which may wait.
     """
     a = _argument(A, input, out, accuracy)
-    if out is not None and not can_receive(a, out, 3):
-        raise RuntimeError(
-            "eigh_ex: out must be three tensors on the input's device, of its real dtype, its dtype and int32, "
-            "and neither they nor the input may require a gradient."
-        )
+    if B is not None or subset is not None:
+        return EighEx(*_solve_pairs(a, B, UPLO, subset, out, 3, accuracy, solver))
+    _check_out(a, out, 3)
     result: Any = _solve(a, UPLO, True, False, accuracy, solver)
     if result is None:
         values, vectors = torch.linalg.eigh(a, UPLO)
@@ -174,6 +177,45 @@ def _solve(
             return dtensor.like(a, (*eigh(local, UPLO, accuracy=accuracy, solver=solver), None))
         return dtensor.like(a, (eigvalsh(local, UPLO, accuracy=accuracy, solver=solver), None, None))
     return None
+
+
+def _solve_pairs(
+    a: Tensor,
+    b: Tensor | None,
+    UPLO: str,
+    subset: slice | None,
+    out: Any,
+    count: int,
+    accuracy: Accuracy,
+    solver: str | Solver | None,
+) -> tuple[Any, ...]:
+    """The first `count` of values, vectors and info."""
+    inputs = [each for each in (a, b) if isinstance(each, Tensor)]
+    for each in inputs:
+        _check_out(each, out, count)
+
+    def plain(matrices: Tensor, UPLO: str) -> Result:
+        if count == 3:
+            return eigh_ex(matrices, UPLO, accuracy=accuracy, solver=solver)
+        if count == 1 and not (
+            torch_internals.transforms_are_active() or any([gradients.needed(each) for each in inputs])
+        ):
+            return eigvalsh(matrices, UPLO, accuracy=accuracy, solver=solver), None, None
+        values, vectors = eigh(matrices, UPLO, accuracy=accuracy, solver=solver)
+        return values, vectors, None
+
+    result = pairs.solve(plain, a, b, UPLO, subset)[:count]
+    return result if out is None else store(result, out)
+
+
+def _check_out(a: Tensor, out: Any, count: int) -> None:
+    if out is not None and not can_receive(a, out, count):
+        kinds = ["a tensor", "two tensors", "three tensors"][count - 1]
+        dtypes = ["its real dtype", "its real dtype and its dtype", "its real dtype, its dtype and int32"][count - 1]
+        raise RuntimeError(
+            f"out must be {kinds} on the input's device, of {dtypes}, and neither out nor the input may require a "
+            "gradient."
+        )
 
 
 def can_receive(a: Tensor, out: Any, count: int) -> bool:

@@ -60,7 +60,7 @@ class _Decomposition(torch_internals.SingleLevelFunction):
         if vectors_grad is None:
             return None if values_grad is None else matmul(vectors * values_grad.unsqueeze(-2), vectors.mH), None
         projected = matmul(vectors.mH, vectors_grad)
-        _check_phase_invariance(projected)
+        check_phase_invariance(projected)
         inner = _over_gaps(0.5 * (projected - projected.mH), values)
         if values_grad is not None:
             inner = inner + torch.diag_embed(values_grad)
@@ -74,7 +74,7 @@ def _over_gaps(matrix: Tensor, values: Tensor) -> Tensor:
     return matrix.masked_fill(diagonal, 0) / gaps.masked_fill(diagonal, 1)
 
 
-def _check_phase_invariance(projected: Tensor) -> None:
+def check_phase_invariance(projected: Tensor) -> None:
     """Refuses a loss that depends on the arbitrary phases of complex eigenvectors, where the data can be read."""
     if not projected.is_complex() or not _readable(projected):
         return

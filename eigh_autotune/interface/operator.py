@@ -31,6 +31,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 IS_UPPER = {"L": False, "l": False, "U": True, "u": True}
+TRIANGLES = tuple(IS_UPPER)
+# Each dtype that has solvers, with that of its eigenvalues.
+DTYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
 
 # Values, vectors if they were asked for, and `info` if the call did not wait.
 Result = tuple[Tensor, Tensor | None, Tensor | None]

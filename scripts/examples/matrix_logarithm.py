@@ -7,12 +7,6 @@ import eigh_autotune
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
-
-def logm(a: torch.Tensor) -> torch.Tensor:
-    w, q = eigh_autotune.eigh(a)
-    return (q * w.log().unsqueeze(-2)) @ q.mT
-
-
 # 256 recordings of 12 channels. In one class, one hidden source is twice as strong.
 labels = torch.arange(256, device=device) % 2
 sources = torch.randn(256, 12, 100, device=device)
@@ -26,7 +20,7 @@ optimizer = torch.optim.Adam([projection, *classifier.parameters()], lr=0.03)
 
 losses = []
 for _ in range(100):
-    features = logm(projection.T @ covariances @ projection).flatten(1)
+    features = eigh_autotune.matrix_log(projection.T @ covariances @ projection).flatten(1)
     loss = torch.nn.functional.cross_entropy(classifier(features), labels)
     optimizer.zero_grad()
     loss.backward()

@@ -12,7 +12,7 @@ points = torch.nn.functional.normalize(torch.randn(4000, 3, device=device), dim=
 neighbours = points[torch.cdist(points, points).topk(16, largest=False).indices]
 centred = neighbours - neighbours.mean(dim=1, keepdim=True)
 
-normals = eigh_autotune.eigh(centred.mT @ centred).eigenvectors[:, :, 0]
+normals = eigh_autotune.eigh(centred.mT @ centred, subset=slice(1)).eigenvectors[:, :, 0]
 
 angles = (normals * points).sum(dim=1).abs().clamp_max(1).acos().rad2deg()
 print(f"mean error in degrees: {angles.mean():.3f}")

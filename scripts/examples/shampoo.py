@@ -1,4 +1,4 @@
-"""Shampoo on a small network. One `eigh_many` call refreshes the preconditioners of all layers."""
+"""Shampoo on a small network. One `matrix_power` call refreshes the preconditioners of all layers."""
 
 import torch
 
@@ -12,10 +12,6 @@ def network() -> torch.nn.Module:
     return torch.nn.Sequential(
         torch.nn.Linear(16, 48, bias=False), torch.nn.Tanh(), torch.nn.Linear(48, 16, bias=False)
     ).to(device)
-
-
-def inverse_fourth_roots(factors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [(q * w.clamp_min(1e-6 * w[-1]) ** -0.25) @ q.T for w, q in eigh_autotune.eigh_many(factors)]
 
 
 model = network()
@@ -35,7 +31,7 @@ for step in range(100):
             left += gradient @ gradient.T
             right += gradient.T @ gradient
         if step < 10 or step % 5 == 0:
-            roots = inverse_fourth_roots(factors)
+            roots = eigh_autotune.matrix_power(factors, -0.25, floor=1e-6)
         for weight, gradient, left, right in zip(weights, gradients, roots[::2], roots[1::2], strict=True):
             weight -= 0.1 * left @ gradient @ right
 

@@ -1,0 +1,195 @@
+"""The public matrix functions. Each takes (..., n, n), or a list of such, and reads one triangle as `eigh` does."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar, Unpack
+
+import torch
+from torch import Tensor
+
+from eigh_autotune.accuracy import promise
+from eigh_autotune.functions import scalars
+from eigh_autotune.functions.spectral import Differences, assemble
+from eigh_autotune.interface import api, refusals
+from eigh_autotune.interface.lists.many import eigh_many
+from eigh_autotune.problem import Accuracy
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Matrices = TypeVar("Matrices", Tensor, list[Tensor])
+
+
+class Options(TypedDict, total=False):
+    accuracy: Accuracy
+    group: "ProcessGroup | None"  # For a list, as in `eigh_many`.
+
+
+class Spectrum(NamedTuple):
+    """One tensor's eigenvalues, with what an error needs."""
+
+    w: Tensor
+    accuracy: Accuracy
+    entry: str  # Its place in the caller's list, if there is one.
+
+
+# f at the eigenvalues, its divided differences as a function of (w, f, more), and `more`.
+Terms = tuple[Tensor, Differences, Tensor]
+Rule = Callable[[Spectrum], Terms]
+
+
+def matrix_sqrt(A: Matrices, UPLO: str = "L", *, floor: float | None = None, **options: Unpack[Options]) -> Matrices:
+    """The positive semidefinite square root. Eigenvalues below `floor` are raised to it.
+
+    Raises:
+        torch.linalg.LinAlgError: With no `floor`, an eigenvalue is negative by more than rounding.
+    """
+    return _apply(_power("matrix_sqrt", 0.5, floor), A, UPLO, **options)
+
+
+def matrix_power(
+    A: Matrices, p: float, UPLO: str = "L", *, floor: float | None = None, **options: Unpack[Options]
+) -> Matrices:
+    """A to any real power. Eigenvalues below `floor` are raised to it.
+
+    Raises:
+        torch.linalg.LinAlgError: With no `floor`, an eigenvalue is zero and p is negative, or one is negative by more
+            than rounding and p is not whole.
+    """
+    return _apply(_power("matrix_power", _number("p", p), floor), A, UPLO, **options)
+
+
+def matrix_log(A: Matrices, UPLO: str = "L", *, floor: float | None = None, **options: Unpack[Options]) -> Matrices:
+    """The logarithm of positive definite matrices. Eigenvalues below `floor` are raised to it.
+
+    Raises:
+        torch.linalg.LinAlgError: With no `floor`, an eigenvalue is not positive.
+    """
+    admit = _domain("matrix_log", floor, zero=False, negative=False)
+
+    def rule(spectrum: Spectrum) -> Terms:
+        x = admit(spectrum)
+        return x.log(), lambda w, _, x: scalars.chained(scalars.of_log(x), scalars.of_clamp(w, x)), x
+
+    return _apply(rule, A, UPLO, **options)
+
+
+def matrix_exp(A: Matrices, UPLO: str = "L", **options: Unpack[Options]) -> Matrices:
+    """The exponential of symmetric or Hermitian matrices."""
+    return _apply(lambda each: (each.w.exp(), lambda w, *_: scalars.of_exp(w), each.w), A, UPLO, **options)
+
+
+def matrix_clamp(
+    A: Matrices, min: float | None = None, max: float | None = None, UPLO: str = "L", **options: Unpack[Options]
+) -> Matrices:
+    """The nearest matrix whose eigenvalues lie between `min` and `max`."""
+    if min is None and max is None:
+        raise ValueError("matrix_clamp needs min, max or both.")
+    low = -math.inf if min is None else _number("min", min, finite=False)
+    high = math.inf if max is None else _number("max", max, finite=False)
+    if low > high:
+        raise ValueError(f"min must not exceed max, but they are {min} and {max}.")
+
+    def rule(spectrum: Spectrum) -> Terms:
+        return spectrum.w.clamp(low, high), lambda w, f, _: scalars.of_clamp(w, f), spectrum.w
+
+    return _apply(rule, A, UPLO, **options)
+
+
+def matrix_function(
+    A: Matrices, f: Callable[[Tensor], Tensor], UPLO: str = "L", **options: Unpack[Options]
+) -> Matrices:
+    """Q f(w) Q'. `f` maps eigenvalues, (..., n), to real values entry by entry, and may hold parameters.
+
+    Raises:
+        torch.linalg.LinAlgError: `f` gives NaN.
+    """
+
+    def rule(spectrum: Spectrum) -> Terms:
+        values = f(spectrum.w.clone())
+        if not isinstance(values, Tensor) or values.shape != spectrum.w.shape or values.is_complex():
+            raise ValueError(f"f must give a real tensor of its argument's shape, {tuple(spectrum.w.shape)}.")
+        complaint = f"matrix_function: {spectrum.entry}{{}}: an eigenvalue is outside the domain of f, which gave NaN."
+        w = refusals.require(spectrum.w, ~values.isnan().any(-1), complaint)
+        return values.to(w.dtype), scalars.of_any, _slope(f, w)
+
+    return _apply(rule, A, UPLO, **options)
+
+
+def _slope(f: Callable[[Tensor], Tensor], w: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return torch.func.grad(lambda x: f(x.clone()).to(x.dtype).sum())(w).detach()
+    return w
+
+
+def _power(name: str, p: float, floor: float | None) -> Rule:
+    admit = _domain(name, floor, zero=p >= 0, negative=p == math.floor(p))
+
+    def differences(w: Tensor, _: Tensor, x: Tensor) -> Tensor:
+        return scalars.chained(scalars.of_power(x, p), scalars.of_clamp(w, x))
+
+    def rule(spectrum: Spectrum) -> Terms:
+        x = admit(spectrum)
+        return x**p, differences, x
+
+    return rule
+
+
+def _domain(name: str, floor: float | None, zero: bool, negative: bool) -> Callable[[Spectrum], Tensor]:
+    """What brings eigenvalues into a domain that may hold `zero` and `negative` numbers, or raises."""
+    if floor is None:
+        return partial(_admit, name, zero, negative)
+    least = _number("floor", floor)
+    if not (least > 0 or (zero and (negative or least == 0))):
+        raise ValueError(f"{name}: floor must be {'zero or more' if zero else 'positive'}, not {floor}.")
+
+    def raise_to_floor(spectrum: Spectrum) -> Tensor:
+        tiny = torch.finfo(spectrum.w.dtype).tiny
+        if not zero and least < tiny:
+            raise ValueError(f"{name}: floor must be at least {tiny:.3g} in {spectrum.w.dtype}, not {floor}.")
+        return spectrum.w.clamp(min=least)
+
+    return raise_to_floor
+
+
+def _admit(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
+    w, accuracy, entry = spectrum
+    if (zero and negative) or w.shape[-1] == 0:
+        return w
+    if negative:
+        holds, fault = w != 0, "is singular"
+    elif zero:
+        n = w.shape[-1]
+        rounding = (promise(n, accuracy, w.device).value + n) * torch.finfo(w.dtype).eps
+        holds, fault = w >= -rounding * w[..., -1:], "has a negative eigenvalue"
+    else:
+        holds, fault = w > 0, "is not positive definite"
+    complaint = f"{name}: {entry}{{}}: the matrix {fault}. Pass floor= to raise its small eigenvalues."
+    w = refusals.require(w, holds.all(-1), complaint)
+    return w if negative else w.clamp(min=0)
+
+
+def _number(name: str, value: float, finite: bool = True) -> float:
+    if not isinstance(value, Real) or value != value or (finite and abs(value) == math.inf):
+        raise ValueError(f"{name} must be a {'finite ' * finite}real number, not {value!r}.")
+    return float(value)
+
+
+def _apply(
+    rule: Rule, A: Matrices, UPLO: str, accuracy: Accuracy = "full", group: "ProcessGroup | None" = None
+) -> Matrices:
+    def finish(a: Tensor, w: Tensor, q: Tensor, entry: str) -> Tensor:
+        f, differences, more = rule(Spectrum(w, accuracy, entry))
+        return assemble(a, f, q, differences, w, more)
+
+    if isinstance(A, Tensor):
+        if group is not None:
+            raise ValueError("group= shares out a list of tensors: pass [A].")
+        w, q = api.eigh(A.detach(), UPLO, accuracy=accuracy)
+        return finish(A, w, q, "")
+    tensors = list(A)
+    detached = [a.detach() if isinstance(a, Tensor) else a for a in tensors]
+    pairs = eigh_many(detached, UPLO, accuracy=accuracy, group=group)
+    return [finish(a, w, q, f"tensors[{i}] ") for i, (a, (w, q)) in enumerate(zip(tensors, pairs, strict=True))]
