@@ -26,16 +26,21 @@ ONE_THREAD = 180  # Up to this n, NumPy's BLAS wakes no threads that would get i
 
 
 def orthogonality_loss(vectors: Tensor) -> Tensor:
-    """|Q'Q - I| of each matrix, or a close lower bound: probe vectors find the worst columns in O(n^2)."""
-    n, q = vectors.shape[-1], widen(vectors)
+    """|Q'Q - I| of each matrix, or a close lower bound."""
+    return one_norm(gram_errors(widen(vectors)))
+
+
+def gram_errors(q: Tensor) -> Tensor:
+    """Q'Q - I. For a large Q only its worst columns, which probe vectors find in O(n^2)."""
+    n = q.shape[-1]
     if n <= ALL_COLUMNS[q.device.type]:
         gram = q.mH.bmm(q)
         gram.diagonal(0, 1, 2).sub_(1)
-        return one_norm(gram)
+        return gram
     probes = probe_rows(q)
     columns = _longest((probes @ q.mT).conj() @ q - probes)  # With the probes on the right, MKL is ten times slower.
     gram = (q.gather(2, columns.expand(-1, n, -1)).mH @ q).mH
-    return one_norm(gram - (torch.arange(n, device=q.device)[:, None] == columns).to(q.dtype))
+    return gram - (torch.arange(n, device=q.device)[:, None] == columns).to(q.dtype)
 
 
 def _longest(matrices: Tensor) -> Tensor:

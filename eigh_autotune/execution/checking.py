@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
-from eigh_autotune.algebra.orthogonality import orthogonality_loss, probe_rows
+from eigh_autotune.algebra.orthogonality import gram_errors, probe_rows
 from eigh_autotune.execution.prepare import Conditioned
 
 # The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
@@ -35,7 +35,7 @@ def review(
     a = conditioned.matrices
     pieces = parts(len(a), a.shape[-1], copies=2)
     if len(pieces) == 1:
-        return _review(conditioned, pieces[0], values, vectors, limits, wait)
+        return _review(conditioned, None, values, vectors, limits, wait)
     sharper, passed = torch.empty_like(values), a.new_ones(len(a), dtype=torch.bool)
     for part in pieces:
         sharper[part], verdicts = _review(conditioned, part, values[part], vectors[part], limits, wait)
@@ -44,25 +44,31 @@ def review(
     return sharper, passed
 
 
-def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
-    """Of vectors in double precision, with the residual of the given values."""
+def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor, gram: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Of vectors in double precision, with the residual of the given values. `gram_errors` may save a step."""
     if torch.finfo(a.dtype).bits == 64:
         residual = exact_residual(a, values, q)
     else:  # By rows, as libraries leave the vectors.
         residual = q.mT.bmm(widen(a).mT).mT.addcmul_(q, values.unsqueeze(1), value=-1)
-    along, lengths = torch.linalg.vecdot(q, residual, dim=1), torch.linalg.vecdot(q, q, dim=1)
-    return torch.addcdiv(values, along.real, lengths.real, out=torch.empty_like(values)), residual
+    if gram is not None and gram.shape == q.shape:
+        squares = gram.diagonal(0, 1, 2) + 1
+    else:
+        squares = torch.linalg.vecdot(q, q, dim=1)
+    along = torch.linalg.vecdot(q, residual, dim=1)
+    return torch.addcdiv(values, along.real, squares.real, out=torch.empty_like(values)), residual
 
 
 def _review(
-    conditioned: Conditioned, part: slice, given: Tensor, vectors: Tensor, limits: Errors, wait: bool
+    conditioned: Conditioned, part: slice | None, given: Tensor, vectors: Tensor, limits: Errors, wait: bool
 ) -> tuple[Tensor, Tensor | None]:
-    a, q = conditioned.matrices[part], widen(vectors)
+    a, q = conditioned.matrices if part is None else conditioned.matrices[part], widen(vectors)
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
-    values, residual = rayleigh_quotients(a, given, q)
-    loss = orthogonality_loss(q)
-    if wait and n > 1 and _are_plainly_right(values, residual, loss, limits):
+    gram = gram_errors(q)
+    values, residual = rayleigh_quotients(a, given, q, gram)
+    if wait and n > 1 and _are_plainly_right(values, residual, gram, limits):
         return values, None
+    loss = one_norm(gram)
+    del gram
     residual.sub_(q * (values.double() - given)[:, None, :])
     passed = (
         (one_norm(residual) <= limits.residual * n * eps * one_norm(a))
@@ -71,23 +77,31 @@ def _review(
     )
     coupling = q.mH @ residual
     del q, residual
-    allowed = limits.value * eps * (values + conditioned.shift[part]).abs().amax(1).double()
+    allowed = limits.value * eps * (values + conditioned.shift[part or slice(None)]).abs().amax(1).double()
     close = ratio(one_norm(coupling).square(), SECOND_ORDER * allowed)
     coupling.masked_fill_((values[:, :, None] - values[:, None, :]).abs_() > close[:, None, None], 0)
     return values, passed & (_two_norm(coupling) <= FIRST_ORDER * allowed)
 
 
-def _are_plainly_right(values: Tensor, residual: Tensor, loss: Tensor, limits: Errors) -> bool:
+def _are_plainly_right(values: Tensor, residual: Tensor, gram: Tensor, limits: Errors) -> bool:
     """Whether all ascend, and are within limits by the longest residual and the narrowest gap of the whole batch.
 
     Both count against a matrix's largest value, which is at most its 1-norm, and at most twice what it is with the
     shift added back. A quotient's own residual is no longer than that of the value given.
     """
-    n, eps = values.shape[1], torch.finfo(values.dtype).eps
-    largest = vector_norm(values, math.inf, dim=1, keepdim=True, dtype=torch.float64)
-    figures = vector_norm(residual, dim=1).div_(largest).max(), (values.diff() / largest).min(), loss.max()
-    longest, narrowest, worst_loss = torch.stack(figures).tolist()
-    narrowest -= 2 * eps  # The quotients are rounded.
+    (batch, n), eps = values.shape, torch.finfo(values.dtype).eps
+    figures = values.new_empty((3, batch, n), dtype=torch.float64)  # Side by side, so that one launch finds the worst.
+    lengths, descents, losses = figures.unbind()
+    vector_norm(residual, dim=1, out=lengths)
+    torch.sub(values[:, :-1], values[:, 1:], out=descents[:, 1:])
+    figures[:2].div_(vector_norm(values, math.inf, dim=1, keepdim=True))
+    descents[:, 0] = -math.inf
+    if gram.shape[2] == n:
+        vector_norm(gram, 1, dim=1, out=losses)
+    else:
+        losses.copy_(one_norm(gram).unsqueeze(1))
+    longest, descent, worst_loss = figures.amax((1, 2)).tolist()
+    narrowest = -descent - 2 * eps  # The quotients are rounded.
     return bool(
         worst_loss <= limits.orthogonality * n * eps
         and longest <= limits.residual * math.sqrt(n) * eps

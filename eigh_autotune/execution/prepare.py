@@ -22,16 +22,21 @@ PARKING_MARGIN = 1.125  # Times a bound on the spectrum: wide for a half-precisi
 class Conditioned:
     """Solve `matrices`, then pass the solution through `unpark` and `restore`.
 
-    With `wait`, one look at the data skips the steps that finite, fully coupled matrices do not need.
+    With `wait`, one look at the data skips the steps that finite, fully coupled matrices do not need. Those need
+    not be shifted or scaled either, if they may stay `as_they_are`.
     """
 
-    def __init__(self, a: Tensor, upper: bool, wait: bool) -> None:
+    def __init__(self, a: Tensor, upper: bool, wait: bool, as_they_are: bool = False) -> None:
         self._entries = a.diagonal(0, 1, 2).real
         self._parked: Tensor | None = None
         self.matrices, coupling = _mirrored(a, upper)
+        # Each quotient is NaN or 0 for a row that is decoupled, or in a matrix that is not finite.
+        self._is_scaled = not (wait and as_they_are and math.isfinite(self._entries.addcdiv(coupling, coupling).sum()))
+        if not self._is_scaled:
+            self.matrices.diagonal(0, 1, 2).copy_(self._entries)
+            return
         if wait:
             self._measure(self._entries, coupling)
-            # The quotient is 0 or NaN for a row that is decoupled, or in a matrix that is not finite.
             if (coupling / self._scale).min().item() > 0:
                 self._apply_scale()
                 return
@@ -70,7 +75,7 @@ class Conditioned:
     @property
     def shift(self) -> Tensor:
         """What was taken from each diagonal, (batch, 1), in the units of `matrices`."""
-        return self._shift / self._scale
+        return self._shift / self._scale if self._is_scaled else torch.zeros_like(self._entries[:, :1])
 
     def unpark(self, solution: Solution) -> Solution:
         """Makes parked rows zero in `matrices`, and gives them exact pairs: they must hide no error from a check."""
@@ -87,7 +92,8 @@ class Conditioned:
     def restore(self, solution: Solution, ascending: bool) -> Solution:
         """The solution of the caller's matrices, with column-major vectors. Sorts unless the values are `ascending`."""
         values, vectors, info = solution
-        values = self._shift.addcmul(values, self._scale)
+        if self._is_scaled:
+            values = self._shift.addcmul(values, self._scale)
         if self._parked is None:
             if not ascending:
                 values, vectors = sort_pairs(values, vectors)

@@ -27,6 +27,8 @@ class TensorRunner:
         self._limits = gate(problem.n, problem.accuracy, problem.device) if solver.needs_check(problem) else None
         # Values can only be checked through their vectors.
         self._problem = problem._replace(vectors=problem.vectors or self._limits is not None)
+        # The check of double precision needs scaled entries.
+        self._as_they_are = solver.scales_itself and self._limits is not None and torch.finfo(problem.dtype).bits == 32
         self.largest = problem.batch
 
     def memory(self, batch: int) -> int:
@@ -35,7 +37,7 @@ class TensorRunner:
 
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
         wait = wait or a.is_cpu
-        conditioned = Conditioned(a.detach().resolve_conj(), upper, wait)
+        conditioned = Conditioned(a.detach().resolve_conj(), upper, wait, self._as_they_are)
         solved = self._solver.solve(conditioned.matrices, self._problem._replace(batch=len(a)))
         values, vectors, info = conditioned.unpark(solved)
         del solved

@@ -70,6 +70,8 @@ class Solver(BaseModel, ABC):
 class TensorSolver(Solver):
     """A solver made of tensor operations and library calls. It sees conditioned input only."""
 
+    scales_itself: ClassVar[bool] = False  # Then it may be spared the scaling of its input.
+
     def needs_check(self, problem: Problem) -> bool:
         """Whether accuracy depends on the data, so that each result must be checked."""
         return True

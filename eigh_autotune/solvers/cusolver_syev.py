@@ -27,6 +27,7 @@ class CusolverSyev(TensorSolver):
     """The vendor's best for most shapes, and the choice for complex matrices on a GPU."""
 
     library: ClassVar[int | None] = 0
+    scales_itself: ClassVar[bool] = True
 
     name: Literal["cusolver_syev"] = "cusolver_syev"
     chunk: int = Field(default=LARGEST_CHUNK, ge=1, le=LARGEST_CHUNK)  # The most matrices in one batched call.

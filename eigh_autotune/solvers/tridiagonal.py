@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 8192
+LEVEL_IN_DOUBLE = 6144  # In fp64 the lead over cuSOLVER shrinks from 1.6 times at n = 4096 to none at 8192.
 Precision = Literal["full", "reduced", "graded"]
 ADAPTIVE: Precision = "graded"  # The name that stored plans have for adaptive precision.
 
@@ -38,6 +39,9 @@ class Tridiagonal(KernelSolver):
     def takes(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
         return allowed and problem.n <= LARGEST and super().takes(problem)
+
+    def beats_torch(self, problem: Problem) -> bool:
+        return problem.dtype == torch.float32 or problem.n <= LEVEL_IN_DOUBLE
 
     def other_sizes(self, problem: Problem) -> list[int]:
         return [FUSED // 4, FUSED // 2, FUSED] if self._is_one_launch(problem) else []

@@ -10,6 +10,7 @@ from stand_ins import Emulated, emulate_kernels
 
 from eigh_autotune import accuracy
 from eigh_autotune.accuracy import gate, measure_each
+from eigh_autotune.algebra.orthogonality import orthogonality_loss
 from eigh_autotune.execution import checking, executor, retry, runners
 from eigh_autotune.execution.executor import Executor
 from eigh_autotune.execution.prepare import Conditioned
@@ -141,7 +142,7 @@ def test_the_probes_find_most_of_the_loss_of_orthogonality(dtype):
     values, vectors = lapack(a)
     vectors = vectors + 1e-5 * generate("dense(1)", 24, 100, dtype=dtype, seed=1).roll(50, 2)
     truth = measure_each(a, values, vectors)[:, 1] * 100 * torch.finfo(dtype).eps
-    found = checking.orthogonality_loss(vectors) / truth
+    found = orthogonality_loss(vectors) / truth
     assert found.min() >= 0.7 and found.max() <= 1.001
 
 
@@ -333,3 +334,19 @@ def test_threads_share_an_executor_without_sharing_outcomes(launches):
         futures = [pool.submit(run, bad if index % 2 else good.a) for index in range(40)]
     assert all(isinstance(future.exception(), torch.linalg.LinAlgError) for future in futures[1::2])
     assert all(torch.equal(bits(future.result()[0]), bits(expected)) for future in futures[0::2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_solver_that_scales_by_itself_keeps_the_promise_at_any_scale(device, dtype, monkeypatch):
+    seen = []
+    solver = scripted(lambda a, solution: seen.append(a.abs().max().item()))
+    monkeypatch.setattr(type(solver), "scales_itself", True)
+    for names in ("dense(0)*1e-30", "clustered*1e-30"), ("dense(0)*1e30",), ("dense(0)*1e30", "scattered"):
+        inputs = case(20, dtype, device, names)
+        run = Executor(solver, inputs.problem())
+        assert_solves(inputs, *run(one_triangle(inputs.a, True), True))
+        assert run.fallbacks == 0
+    assert seen[0] < 1e-20 and seen[1] > 1e20 and 1 <= seen[2] < 100
+    inputs.a[0, 3, 3] = torch.inf
+    with pytest.raises(torch.linalg.LinAlgError, match="NaN or Inf"):
+        Executor(solver, inputs.problem()._replace(batch=1))(inputs.a[:1])

@@ -19,13 +19,15 @@ def with_values(values, *batch, dtype=torch.float64, seed=1):
     return ((a + a.mH) / 2).to(dtype)
 
 
-def errors(a, b, w, x):
-    """The worst scaled residual, and the worst loss of B-orthogonality."""
+def errors(a, b, w, x, by_vector):
+    """The worst residual, of each pair or as LAPACK's tests scale it, and the worst loss of B-orthogonality."""
     a, b, w, x = (widen(each.cpu()) for each in (a, b, w, x))
-    norm = torch.linalg.matrix_norm
-    scale = (norm(a)[:, None] + w.abs() * norm(b)[:, None]) * x.norm(dim=1)
-    residual = (a @ x - b @ x * w[:, None, :]).norm(dim=1) / scale
-    return torch.stack([residual.max(), (x.mH @ b @ x - torch.eye(w.shape[1])).abs().max()])
+    norm, residual = torch.linalg.matrix_norm, a @ x - b @ x * w[:, None, :]
+    if by_vector:
+        ratios = residual.norm(dim=1) / ((norm(a)[:, None] + w.abs() * norm(b)[:, None]) * x.norm(dim=1))
+    else:
+        ratios = norm(residual) / (norm(a) * norm(x))
+    return torch.stack([ratios.max(), (x.mH @ b @ x - torch.eye(w.shape[1])).abs().max()])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -35,10 +37,10 @@ def test_generalized_problems_are_within_five_times_scipys_errors(device, dtype,
     decades = (5 if dtype.to_real() == torch.float32 else 12) if hardest else 1
     a, b = hermitian(8, n, dtype=dtype), with_values(torch.logspace(0, -decades, n, dtype=torch.double), 8, dtype=dtype)
     pairs = [scipy.linalg.eigh(x.numpy(), y.numpy()) for x, y in zip(a, b, strict=True)]
-    theirs = errors(a, b, *(torch.stack([torch.from_numpy(pair[i]) for pair in pairs]) for i in (0, 1)))
+    theirs = errors(a, b, *(torch.stack([torch.from_numpy(pair[i]) for pair in pairs]) for i in (0, 1)), not hardest)
     given_a, given_b = (one_triangle(each, uplo == "U").to(device) for each in (a, b))
     w, x = eigh(given_a, uplo, B=given_b)
-    assert (errors(a, b, w, x) <= 5 * theirs).all()
+    assert (errors(a, b, w, x, not hardest) <= 5 * theirs).all()
     assert x.mT.is_contiguous() and (w.diff() >= 0).all()
     scale = w.abs().max().item()
     torch.testing.assert_close(

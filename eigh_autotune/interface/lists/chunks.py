@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eigh_autotune.dispatch import select
 from eigh_autotune.interface.lists import padding
-from eigh_autotune.problem import Accuracy, Problem
+from eigh_autotune.problem import Accuracy, Info, Problem, Solution
 
 CHUNK_BYTES = 2**30
 SMALL_BYTES = 2**24  # A batch up to this size leaves much of a GPU idle.
@@ -43,15 +43,25 @@ class Chunk(NamedTuple):
 
     def stack(self) -> Tensor:
         n = self.problem.n
-        if self.orders:
-            return padding.stack([member.a for member in self.members.values()], self.orders, n)
         parts = [member.a.reshape(-1, n, n) for member in self.members.values()]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def solved(self, solve: Callable[[Tensor], Solution]) -> Solution:
+        """What `solve` makes of the batch. A padded one gives its vectors end to end, and fails on overflow."""
+        if not self.orders:
+            return solve(self.stack())
+        device, _, batch, n, *_ = self.problem
+        places = padding.places(self.orders, n, device)
+        values, vectors, info = solve(padding.stack([member.a for member in self.members.values()], batch, n, places))
+        assert vectors is not None
+        return Solution(
+            values, padding.unpadded(vectors, places), info.masked_fill_(padding.is_displaced(values), Info.FAILED)
+        )
 
     def split(self, values: Tensor, vectors: Tensor) -> dict[int, Pair]:
         """Each member's results, as views in its own shape."""
         if self.orders:
-            return self._split_padded(values, padding.unpadded(vectors, self.orders))
+            return self._split_padded(values, vectors)
         results, start = {}, 0
         for position, member in self.members.items():
             shape, stop = member.a.shape, start + member.batch

@@ -3,7 +3,7 @@
 import cmath
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.interruptions import pass_on
 from eigh_autotune.foundation.streams import forked
 from eigh_autotune.interface import api, gradients, operator
-from eigh_autotune.interface.lists import padding
 from eigh_autotune.interface.lists.chunks import SMALL_BYTES, Chunk, Member, Members, Pair, gather
 from eigh_autotune.problem import Accuracy, Solution
 from eigh_autotune.solvers import Solver
@@ -120,9 +119,10 @@ def _solve_overlapped(members: Members, request: Request, may_pad: bool) -> dict
     for chunk, executor, solution in zip(chunks, executors, solutions, strict=True):
         if solution.info.any():
             require_finite(chunk.members.values(), request)
-            hand_out(chunk, *executor.finish(chunk.stack(), request.upper, solution))
-        if chunk.orders and padding.is_displaced(solution.values):
-            unpadded |= chunk.members
+            if chunk.orders:
+                unpadded |= chunk.members
+            else:
+                hand_out(chunk, *executor.finish(chunk.stack(), request.upper, solution))
     return results | _solve_overlapped(unpadded, request, may_pad=False) if unpadded else results
 
 
@@ -147,12 +147,12 @@ def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list
             device = chunks[i].problem.device
             if device in sides and i in small:
                 with torch.cuda.stream(next(sides[device])):
-                    solutions[i] = executors[i].launch(chunks[i].stack(), upper)
+                    solutions[i] = chunks[i].solved(partial(executors[i].launch, upper=upper))
                 for result in solutions[i]:
                     assert result is not None
                     result.record_stream(mains[device])
             else:
-                solutions[i] = executors[i].launch(chunks[i].stack(), upper)
+                solutions[i] = chunks[i].solved(partial(executors[i].launch, upper=upper))
     return [solutions[i] for i in range(len(chunks))]
 
 

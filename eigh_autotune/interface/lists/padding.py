@@ -23,28 +23,27 @@ def round_up(n: int, step: int = STEP) -> int:
     return -(-n // step) * step
 
 
-def stack(tensors: Sequence[Tensor], orders: Sequence[int], order: int) -> Tensor:
-    """The tensors' matrices, whose orders are listed one by one, as a batch."""
-    entries = torch.cat(list(map(torch.flatten, tensors)))
-    batch = entries.new_zeros(len(orders), order, order)
-    batch.diagonal(0, 1, 2).fill_(torch.finfo(entries.dtype).max)
-    batch.view(-1).index_copy_(0, _places(orders, order, entries.device), entries)
-    return batch
-
-
-def unpadded(vectors: Tensor, orders: Sequence[int]) -> Tensor:
-    """The vectors of the original matrices, end to end."""
-    return vectors.mT.reshape(-1).index_select(0, _places(orders, vectors.shape[-1], vectors.device))
-
-
-def is_displaced(values: Tensor) -> bool:
-    """Whether an eigenvalue has overflowed, and so sorts after the padding."""
-    return bool(values[:, -1].isinf().any())
-
-
-def _places(orders: Sequence[int], order: int, device: torch.device) -> Tensor:
-    """Where the original entries lie in the flattened batch. Their number is known, so nothing waits."""
+def places(orders: Sequence[int], order: int, device: torch.device) -> Tensor:
+    """Where the entries of matrices of these orders lie in their flattened batch. Nothing waits for the device."""
     sizes = torch.tensor(orders, device="cpu").to(device, non_blocking=True)
     index = torch.arange(order, device=device)
     inside = index.maximum(index[:, None]) < sizes[:, None, None]
-    return inside.view(-1).nonzero_static(size=sum(n * n for n in orders)).view(-1)
+    return inside.view(-1).nonzero_static(size=sum([n * n for n in orders])).view(-1)
+
+
+def stack(tensors: Sequence[Tensor], batch: int, order: int, places: Tensor) -> Tensor:
+    entries = torch.cat(list(map(torch.flatten, tensors)))
+    padded = entries.new_zeros(batch, order, order)
+    padded.diagonal(0, 1, 2).fill_(torch.finfo(entries.dtype).max)
+    padded.view(-1).index_copy_(0, places, entries)
+    return padded
+
+
+def unpadded(vectors: Tensor, places: Tensor) -> Tensor:
+    """The vectors of the original matrices, end to end."""
+    return vectors.mT.reshape(-1).index_select(0, places)
+
+
+def is_displaced(values: Tensor) -> Tensor:
+    """For each matrix, whether an eigenvalue has overflowed, and so sorts after the padding."""
+    return values[:, -1] == torch.inf
