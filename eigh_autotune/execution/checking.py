@@ -18,6 +18,7 @@ from torch.linalg import vector_norm
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
 from eigh_autotune.algebra.orthogonality import gram_errors, probe_rows
 from eigh_autotune.execution.prepare import Conditioned
+from eigh_autotune.problem import Solution
 
 # The shares of the limit on the value error. What is left covers rounding, and the shortfall of the power method.
 FIRST_ORDER, SECOND_ORDER = 1 / 2, 1 / 8
@@ -25,48 +26,61 @@ POWERS = 8
 FULL_NORM = 48  # Up to this n, one product costs less than the power method.
 
 
-def review(
-    conditioned: Conditioned, values: Tensor, vectors: Tensor, limits: Errors, wait: bool
-) -> tuple[Tensor, Tensor | None]:
+def review(conditioned: Conditioned, solved: Solution, limits: Errors, wait: bool) -> tuple[Tensor, Tensor | None]:
     """The Rayleigh quotients, and for each matrix whether its pairs are within limits.
 
-    That is None if all are, and the quotients ascend; otherwise they are unsorted. It takes `wait` to find out.
+    That is None if all are, the solver reports no failure, and the quotients ascend; otherwise they are unsorted. It
+    takes `wait` to find out.
     """
-    a = conditioned.matrices
+    a, (values, vectors, info) = conditioned.matrices, solved
+    assert vectors is not None
     pieces = parts(len(a), a.shape[-1], copies=2)
     if len(pieces) == 1:
-        return _review(conditioned, None, values, vectors, limits, wait)
+        return _review(conditioned, None, values, vectors, info, limits, wait)
     sharper, passed = torch.empty_like(values), a.new_ones(len(a), dtype=torch.bool)
     for part in pieces:
-        sharper[part], verdicts = _review(conditioned, part, values[part], vectors[part], limits, wait)
+        sharper[part], verdicts = _review(conditioned, part, values[part], vectors[part], info[part], limits, wait)
         if verdicts is not None:
             passed[part] = verdicts
     return sharper, passed
 
 
-def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor, gram: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Of vectors in double precision, with the residual of the given values. `gram_errors` may save a step."""
+def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor) -> Tensor:
+    """Of vectors in double precision."""
+    return _corrected(values, q, _residual(a, values, q)[1])
+
+
+def _residual(a: Tensor, values: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """R, and each column's product with its vector."""
     if torch.finfo(a.dtype).bits == 64:
         residual = exact_residual(a, values, q)
     else:  # By rows, as libraries leave the vectors.
         residual = q.mT.bmm(widen(a).mT).mT.addcmul_(q, values.unsqueeze(1), value=-1)
-    if gram is not None and gram.shape == q.shape:
-        squares = gram.diagonal(0, 1, 2) + 1
-    else:
-        squares = torch.linalg.vecdot(q, q, dim=1)
-    along = torch.linalg.vecdot(q, residual, dim=1)
-    return torch.addcdiv(values, along.real, squares.real, out=torch.empty_like(values)), residual
+    return residual, torch.linalg.vecdot(q, residual, dim=1).real
+
+
+def _corrected(values: Tensor, q: Tensor, along: Tensor) -> Tensor:
+    return (values + along / torch.linalg.vecdot(q, q, dim=1).real).to(values.dtype)
 
 
 def _review(
-    conditioned: Conditioned, part: slice | None, given: Tensor, vectors: Tensor, limits: Errors, wait: bool
+    conditioned: Conditioned,
+    part: slice | None,
+    given: Tensor,
+    vectors: Tensor,
+    info: Tensor,
+    limits: Errors,
+    wait: bool,
 ) -> tuple[Tensor, Tensor | None]:
     a, q = conditioned.matrices if part is None else conditioned.matrices[part], widen(vectors)
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
-    gram = gram_errors(q)
-    values, residual = rayleigh_quotients(a, given, q, gram)
-    if wait and n > 1 and _are_plainly_right(values, residual, gram, limits):
-        return values, None
+    (residual, along), gram = _residual(a, given, q), gram_errors(q)
+    if wait and n > 1:
+        # If this passes, the corrections are so small that the vectors' lengths do not count.
+        values = torch.add(given, along, out=torch.empty_like(given))
+        if _are_plainly_right(values, residual, gram, info, limits):
+            return values, None
+    values = _corrected(given, q, along)
     loss = one_norm(gram)
     del gram
     residual.sub_(q * (values.double() - given)[:, None, :])
@@ -83,23 +97,23 @@ def _review(
     return values, passed & (_two_norm(coupling) <= FIRST_ORDER * allowed)
 
 
-def _are_plainly_right(values: Tensor, residual: Tensor, gram: Tensor, limits: Errors) -> bool:
+def _are_plainly_right(values: Tensor, residual: Tensor, gram: Tensor, info: Tensor, limits: Errors) -> bool:
     """Whether all ascend, and are within limits by the longest residual and the narrowest gap of the whole batch.
 
     Both count against a matrix's largest value, which is at most its 1-norm, and at most twice what it is with the
     shift added back. A quotient's own residual is no longer than that of the value given.
     """
     (batch, n), eps = values.shape, torch.finfo(values.dtype).eps
-    figures = values.new_empty((3, batch, n), dtype=torch.float64)  # Side by side, so that one launch finds the worst.
+    figures = values.new_full((3, batch, n), -math.inf, dtype=torch.float64)  # One launch then finds the worst.
     lengths, descents, losses = figures.unbind()
     vector_norm(residual, dim=1, out=lengths)
     torch.sub(values[:, :-1], values[:, 1:], out=descents[:, 1:])
     figures[:2].div_(vector_norm(values, math.inf, dim=1, keepdim=True))
-    descents[:, 0] = -math.inf
     if gram.shape[2] == n:
         vector_norm(gram, 1, dim=1, out=losses)
     else:
         losses.copy_(one_norm(gram).unsqueeze(1))
+    losses.add_(info.unsqueeze(1))
     longest, descent, worst_loss = figures.amax((1, 2)).tolist()
     narrowest = -descent - 2 * eps  # The quotients are rounded.
     return bool(

@@ -46,7 +46,7 @@ class Executor:
         while self._slice > 1 and (needed := self._runner.memory(self._slice)) > SLICE_BYTES:
             self._slice = max(self._slice * SLICE_BYTES // needed, 1)
         self._short_path: Callable[[Tensor, bool], Outcome] | None = None
-        if not isinstance(self._runner, TensorRunner) and problem.batch <= min(self._slice, HOST_INFO_BATCH):
+        if problem.batch <= min(self._slice, HOST_INFO_BATCH):
             self._short_path = self._runner.solve_and_wait
 
     def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:

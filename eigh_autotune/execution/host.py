@@ -56,11 +56,8 @@ class HostRunner:
         is_plain = self._find_plain(as_array(a).swapaxes(-1, -2) if upper else as_array(a))
         if is_plain is None:
             return self._solve(a, upper)
-        if a.dim() == 2:
-            values, vectors, info = self._conditioned(a[None], upper, True)
-            return values[0], None if vectors is None else vectors[0], info
-        if len(a) <= self._step and not is_plain.any():
-            return self._conditioned(a, upper, True)
+        if is_plain.size <= self._step and not is_plain.any():
+            return self._conditioned.solve_and_wait(a, upper)
         solution = outputs(a, self._vectors)
         for chosen, solve in (is_plain, self), (~is_plain, self._conditioned):
             for indices in torch.from_numpy(np.flatnonzero(chosen)).split(self._step) if chosen.any() else ():

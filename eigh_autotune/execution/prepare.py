@@ -73,6 +73,11 @@ class Conditioned:
         self.matrices.diagonal(0, 1, 2).add_(parked * (PARKING_MARGIN * bound[:, None]))
 
     @property
+    def is_ordinary(self) -> bool:
+        """Whether all are known to be finite, with no row parked."""
+        return self._parked is None
+
+    @property
     def shift(self) -> Tensor:
         """What was taken from each diagonal, (batch, 1), in the units of `matrices`."""
         return self._shift / self._scale if self._is_scaled else torch.zeros_like(self._entries[:, :1])

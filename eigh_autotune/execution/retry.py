@@ -17,7 +17,7 @@ class _Sharpened(Torch):
     def solve(self, a: Tensor, problem: Problem) -> Solution:
         values, vectors, info = super().solve(a, problem._replace(vectors=True))
         assert vectors is not None
-        sharper = checking.rayleigh_quotients(a, values, vectors)[0].where(info[:, None] == 0, values)
+        sharper = checking.rayleigh_quotients(a, values, vectors).where(info[:, None] == 0, values)
         return Solution(*sort_pairs(sharper, vectors), info)
 
 

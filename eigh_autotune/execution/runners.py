@@ -36,18 +36,30 @@ class TensorRunner:
         return self._solver.memory(problem) + 4 * problem.input_bytes
 
     def __call__(self, a: Tensor, upper: bool, wait: bool, out: Solution | None = None) -> Solution:
-        wait = wait or a.is_cpu
+        solution = self._solve(a, upper, wait or a.is_cpu)[0]
+        return solution if out is None else put(out, slice(None), solution)
+
+    def solve_and_wait(self, a: Tensor, upper: bool) -> Outcome:
+        if a.dim() == 2:
+            values, vectors, info = self.solve_and_wait(a[None], upper)
+            return values[0], None if vectors is None else vectors[0], info
+        solution, is_known_right = self._solve(a, upper, True)
+        return (solution.values, solution.vectors, None) if is_known_right else solution
+
+    def _solve(self, a: Tensor, upper: bool, wait: bool) -> tuple[Solution, bool]:
+        """With whether it is known already that `info` has nothing to say."""
         conditioned = Conditioned(a.detach().resolve_conj(), upper, wait, self._as_they_are)
-        solved = self._solver.solve(conditioned.matrices, self._problem._replace(batch=len(a)))
+        solved = self._solver.solve(conditioned.matrices, self._problem._replace(batch=a.shape[0]))
         values, vectors, info = conditioned.unpark(solved)
         del solved
-        passed = None
+        passed, is_known_right = None, False
         if self._limits is not None and vectors is not None:
-            values, passed = checking.review(conditioned, values, vectors, self._limits, wait)
+            values, passed = checking.review(conditioned, Solution(values, vectors, info), self._limits, wait)
+            is_known_right = passed is None and conditioned.is_ordinary
         if passed is not None:
             info = info.masked_fill(~passed, Info.FAILED)
         solution = conditioned.restore(Solution(values, vectors if self._vectors else None, info), passed is None)
-        return solution if out is None else put(out, slice(None), solution)
+        return solution, is_known_right
 
 
 class _HostInfo(threading.local):

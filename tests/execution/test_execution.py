@@ -258,7 +258,9 @@ def test_the_quick_look_passes_ordinary_results_and_nothing_beyond_the_limits(de
         noise = accuracy.widen(generate("dense(0)", 1, n, dtype=dtype, seed=seed).to(device)).triu(1)
         for size in (0, 1, 3, 10, 30, 100, 1000):
             q = (accuracy.widen(vectors) @ torch.linalg.matrix_exp(size * eps * (noise - noise.mH))).to(dtype)
-            sharper, passed = checking.review(conditioned, values, q, limits, wait=True)
+            sharper, passed = checking.review(
+                conditioned, Solution(values, q, torch.zeros_like(values[:, 0]).int()), limits, wait=True
+            )
             quick.append(passed is None)
             assert not quick[-1] or accuracy.measure(a, sharper, q, accuracy.exact_values(a)).excess(limits) is None
     assert quick[0] and not any(quick[6::7])

@@ -34,7 +34,7 @@ def test_each_matrix_keeps_its_own_promise(device, kernels, problems, dtype, upl
     sizes = [*range(9, 17), *range(17, 33, 2), *range(33, 65, 4), *range(66, 128, 7), 128, *range(129, 170, 5)]
     cases = [Case.of(generate(names[i % len(names)], 1, n, dtype=dtype)).to(device) for i, n in enumerate(sizes)]
     results = eigh_many([one_triangle(case.a, uplo == "U")[0] for case in cases], uplo)
-    assert shapes_of(problems) == [(8, 16), (8, 32), (8, 64), (10, 128), (9, 176)]
+    assert shapes_of(problems) == [(24, 64), (10, 128), (9, 176)]
     for case, (values, vectors) in zip(cases, results, strict=True):
         assert vectors.stride() == (1, len(values))
         assert_solves(case, values[None], vectors.mT.unsqueeze(0).mT)
@@ -107,6 +107,13 @@ def test_mode_strict_takes_plans_for_the_padded_batch_or_for_each_size(
         assert shapes_of(problems)[-1] == (3, 32)
 
 
+def test_many_small_matrices_stay_with_their_own_width():
+    shapes = [(100, 10), (100, 12), (100, 20), (100, 30), (1, 60)]
+    members = chunks.outlines([Problem(torch.device("cuda", 0), torch.float32, *shape) for shape in shapes])
+    gathered = chunks.gather(dict(enumerate(members)), "full", may_pad=lambda problem: True)
+    assert shapes_of(chunk.problem for chunk in gathered) == [(200, 16), (200, 32), (1, 60)]
+
+
 def test_a_cpu_pads_nothing(problems):
     eigh_many([hermitian(20), hermitian(21)])
     assert shapes_of(problems) == [(1, 20), (1, 21)]
@@ -121,5 +128,7 @@ def test_padding_is_small_and_within_the_bound(shapes, bound):
     for own, problem, orders in gathered:
         assert problem.batch == sum(member.batch for member in own.values())
         assert problem.input_bytes <= bound or len(own) == 1
-        assert all(n <= problem.n < min(2 * n, n * 1.25 + 64) for n in orders)
+        assert all(
+            n <= problem.n < (n * 1.25 + 64 if problem.batch <= 256 else min(2 * n, n * 1.25 + 64)) for n in orders
+        )
         assert len(orders) == problem.batch or all(member.n == problem.n for member in own.values())

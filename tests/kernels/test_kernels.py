@@ -218,7 +218,7 @@ def test_every_slice_takes_the_kernels_of_the_whole_batch(problem, hardware):
 @pytest.mark.parametrize("precision", ["reduced", "graded"])
 @pytest.mark.parametrize(("dtype", "n"), [(SINGLE, 300), (DOUBLE, 300), (SINGLE, 30)])
 def test_lower_precisions_are_for_the_fast_tier_alone(monkeypatch, dtype, n, precision):
-    monkeypatch.setattr(KernelSolver, "supports", lambda *_: True)
+    monkeypatch.setattr(KernelSolver, "supports", lambda solver, problem: solver.takes(problem))
     full = Problem(GPU, dtype, 8, n)
     fast, reduced = full._replace(accuracy="fast"), Tridiagonal(precision=precision)
     assert reduced.supports(fast) and not reduced.supports(full)

@@ -12,6 +12,7 @@ from eigh_autotune.problem import Accuracy, Info, Problem, Solution
 
 CHUNK_BYTES = 2**30
 SMALL_BYTES = 2**24  # A batch up to this size leaves much of a GPU idle.
+FEW = 256  # So many matrices of up to a tile all run at once, and take as long as the widest.
 PADDED_BYTES = 2**27  # The most in a padded batch, whose indices take twice as much again.
 
 Pair = tuple[Tensor, Tensor]
@@ -102,8 +103,9 @@ def gather(
     for position, member in members.items():
         groups.setdefault((member.a.device, member.a.dtype, member.n), {})[position] = member
     kindred: dict[tuple[torch.device, torch.dtype, int, bool], dict[int, Members]] = {}
+    narrow = sum([_count(group) for (_, _, n), group in groups.items() if padding.SMALLEST <= n <= padding.TILE])
     for (device, dtype, n), group in groups.items():
-        width = padding.kinship(n)
+        width = padding.kinship(n if narrow > FEW else max(n, padding.TILE))
         joins = may_pad is not None and n >= padding.SMALLEST
         joins = joins and _count(group) * width * width * dtype.itemsize <= min(SMALL_BYTES, chunk_bytes)
         kindred.setdefault((device, dtype, width if joins else n, joins), {})[n] = group

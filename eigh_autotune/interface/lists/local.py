@@ -109,20 +109,19 @@ def _solve_overlapped(members: Members, request: Request, may_pad: bool) -> dict
                 raise
             unpadded |= chunk.members
 
-    def hand_out(chunk: Chunk, values: Tensor, vectors: Tensor | None) -> None:
-        assert vectors is not None
-        results.update({position: set_apart(pair) for position, pair in chunk.split(values, vectors).items()})
-
-    solutions = _launch(chunks, executors, request.upper)
-    for chunk, solution in zip(chunks, solutions, strict=True):  # The host makes views while the device works.
-        hand_out(chunk, solution.values, solution.vectors)
+    # Views that autograd never hears of are results of their own, as `set_apart` makes them, and quicker to make.
+    with torch_internals.below_autograd():
+        solutions = _launch(chunks, executors, request.upper)
+        for chunk, solution in zip(chunks, solutions, strict=True):  # The host makes them while the device works.
+            assert solution.vectors is not None
+            results.update(chunk.split(solution.values, solution.vectors))
     for chunk, executor, solution in zip(chunks, executors, solutions, strict=True):
         if solution.info.any():
             require_finite(chunk.members.values(), request)
             if chunk.orders:
                 unpadded |= chunk.members
             else:
-                hand_out(chunk, *executor.finish(chunk.stack(), request.upper, solution))
+                executor.finish(chunk.stack(), request.upper, solution)  # In place.
     return results | _solve_overlapped(unpadded, request, may_pad=False) if unpadded else results
 
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 SMALLEST = 9  # Below this a thread solves a matrix, in time that padding would multiply.
+TILE = 64
 STEP = 16  # Padded orders are its multiples, so that lists which differ from call to call need few plans and proofs.
 
 
 def kinship(n: int) -> int:
     """The largest order that shares a batch with `n`. Kernels pad to these widths by themselves, up to 512."""
     power = max(1 << (n - 1).bit_length(), STEP)
-    return round_up(n, min(power, max(64, power // 8)))
+    return round_up(n, min(power, max(TILE, power // 8)))
 
 
 def round_up(n: int, step: int = STEP) -> int:
