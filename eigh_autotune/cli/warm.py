@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import torch
@@ -16,6 +17,7 @@ from eigh_autotune.foundation.failures import KernelError
 from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.plans.format import Device, describe
 from eigh_autotune.problem import Problem
+from eigh_autotune.routines import usual
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.compiler import Variant
@@ -53,7 +55,7 @@ def warm(
             variant
             for card in cards
             for problem in problems
-            for schedule in foresight.schedules(problem, card)
+            for schedule in chain(foresight.schedules(problem, card), usual.schedules(problem, card.hardware))
             for variant in compiler.variants_of(schedule)
         )
     )

@@ -48,7 +48,13 @@ def set_aside(solver: Solver, problem: Problem, error: KernelError) -> None:
     known = state.current
     with known.changing:
         known.set_aside[problem] = known.set_aside.get(problem, {}) | {solver.name: str(error)}
+        known.beats_torch = {}
+    warn(f"{solver.name} gives way to a slower solver for {describe(problem)}", error)
+
+
+def warn(consequence: str, error: KernelError) -> None:
+    known = state.current
+    with known.changing:
         level = logging.DEBUG if error.failure in known.warned else logging.WARNING
         known.warned.add(error.failure)
-        known.beats_torch = {}
-    log.logger.log(level, "%s gives way to a slower solver for %s: %s", solver.name, describe(problem), error)
+    log.logger.log(level, "%s: %s", consequence, error)

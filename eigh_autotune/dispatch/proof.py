@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from eigh_autotune.measure.probes import Probes
 
 
+class UnprovenError(RuntimeError):
+    """A proof is due, and a graph is being captured."""
+
+
 def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) -> Executor:
     """An executor that may answer callers. Raises `KernelError` if the solver's kernels cannot be used here.
 
@@ -43,16 +47,21 @@ def proven(solver: Solver, problem: Problem, diagonal_shortcut: bool = False) ->
             tasks.append(partial(_probes, problem))
         code, *probes = in_threads(lambda task: task(), tasks, len(tasks))
         subject = key, f"{Choice.of(solver).label} {code}"
-        fault = state.current.verdicts.get(subject)
-        if fault is None:
-            fault = Store.current().verdict(*subject)
-        if fault is None:
-            fault = _try_out(executor, subject, *probes)
-            Store.current().record_verdict(*subject, fault)
-        state.current.verdicts[subject] = fault
-        if fault:
-            raise KernelError.of(Failure.PROVING, fault)
+        require(subject, problem.device, describe(problem), partial(_gate_fault, executor, *probes))
     return executor
+
+
+def require(subject: tuple[Key, str], device: torch.device, purpose: str, trial: Callable[[], str | None]) -> None:
+    """Raises `KernelError` unless the kernels that `subject` names have passed. A trial gives their fault, if any."""
+    fault = state.current.verdicts.get(subject)
+    if fault is None:
+        fault = Store.current().verdict(*subject)
+    if fault is None:
+        fault = _try_out(subject, device, purpose, trial)
+        Store.current().record_verdict(*subject, fault)
+    state.current.verdicts[subject] = fault
+    if fault:
+        raise KernelError.of(Failure.PROVING, fault)
 
 
 def _probes(problem: Problem) -> "Probes | None":
@@ -65,22 +74,24 @@ def _probes(problem: Problem) -> "Probes | None":
     return None
 
 
-def _try_out(executor: Executor, subject: tuple[Key, str], probes: "Probes | None" = None) -> str:
-    """Why the kernels miss the gate; nothing if they pass."""
-    problem = executor.problem
-    if is_capturing(problem.device):
-        raise RuntimeError(
-            f"the kernels for {describe(problem)} have not been proven on this machine, and a CUDA graph capture "
-            "leaves no way to do so: make the same call once before the capture"
-        )
+def _gate_fault(executor: Executor, probes: "Probes | None" = None) -> str | None:
     imports.load("eigh_autotune.measure.gate")
     from eigh_autotune.measure import gate
 
-    with _may_wait(problem.device):
-        wait = streams.waiter(problem.device)
+    return gate.fault(executor.problem, gate.kernel_errors(executor, probes))
+
+
+def _try_out(subject: tuple[Key, str], device: torch.device, purpose: str, trial: Callable[[], str | None]) -> str:
+    if is_capturing(device):
+        raise UnprovenError(
+            f"the kernels for {purpose} have not been proven on this machine, and a CUDA graph capture "
+            "leaves no way to do so: make the same call once before the capture"
+        )
+    with _may_wait(device):
+        wait = streams.waiter(device)
         wait()  # An error in the caller's earlier work is not to be laid at our kernels' door.
         try:
-            return gate.fault(problem, gate.kernel_errors(executor, probes)) or ""
+            return trial() or ""
         except Exception as error:
             try:
                 wait()
@@ -88,7 +99,7 @@ def _try_out(executor: Executor, subject: tuple[Key, str], probes: "Probes | Non
                 pass_on(crash)
                 Store.current().record_verdict(*subject, f"they crashed the device: {str(crash).splitlines()[0]}")
                 raise RuntimeError(
-                    f"eigh_autotune's kernels for {describe(problem)} crashed the device during their proof, and this "
+                    f"eigh_autotune's kernels for {purpose} crashed the device during their proof, and this "
                     "process cannot use it again. The next one will leave them out, if the cache can be written."
                 ) from error
             blame_kernels(Failure.PROVING, error)

@@ -25,6 +25,7 @@ class State:
     # Two conclusions about calls, which are dropped whole when a plan or a solver changes.
     routes: dict[tuple, tuple[Callable[..., Any], bool]] = field(default_factory=dict)
     beats_torch: dict[tuple, bool] = field(default_factory=dict)
+    routines: dict[tuple, Any] = field(default_factory=dict)  # The proven kernels for a call, or None.
     has_kernel: dict[tuple, bool] = field(default_factory=dict)  # By device, dtype and n.
     plans: dict[tuple[Key, Store], Stored] = field(default_factory=dict)  # Other folders mean other plans.
     agreed: dict[Key, Stored] = field(default_factory=dict)  # The same on every rank, so replicas may use them.

@@ -49,6 +49,10 @@ class Executor:
         if problem.batch <= min(self._slice, HOST_INFO_BATCH):
             self._short_path = self._runner.solve_and_wait
 
+    @property
+    def is_one_slice(self) -> bool:
+        return self.problem.batch <= self._slice
+
     def __call__(self, a: Tensor, upper: bool = False) -> tuple[Tensor, Tensor | None]:
         """Ascending values and column-major vectors of `a`, (batch, n, n) with any strides. Waits for the device."""
         try:

@@ -1,16 +1,22 @@
-"""Every private name of torch that the package uses.
+"""Every private name of torch that the package uses, and the questions that only they can answer.
 
 One that a release has dropped is replaced by a slower public route if there is one, and otherwise raises when it is
 used. Importing never fails.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import wraps
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _find(name: str, substitute: Any = None) -> Any:
@@ -40,7 +46,10 @@ function_mode_is_active = _find("torch:_C._is_torch_function_mode_enabled", _ass
 dispatch_mode_is_active = _find("torch:_C._len_torch_dispatch_stack", _assume_so)
 jit_is_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 is_subclass_like = _find("torch:_C._dispatch_isTensorSubclassLike")
-TRACING_TENSORS = (
+# The types that know our operators.
+OWN_TENSORS = (
+    torch.Tensor,
+    torch.nn.Parameter,
     _find("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor),
     _find("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor),
 )
@@ -78,5 +87,40 @@ def resolving_lazy_views() -> Iterator[None]:
         yield
 
 
-def may_have_tangents() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
+def is_watched() -> bool:
+    """Whether anything is tracing, transforming or intercepting calls."""
+    return bool(
+        is_compiling()
+        or transforms_are_active()
+        or dispatch_mode_is_active()
+        or function_mode_is_active()
+        or jit_is_tracing()
+    )
+
+
+def is_eager(*tensors: torch.Tensor) -> bool:
+    """Whether the tensors have data, and nothing watches the call."""
+    return not is_watched() and all([type(a) is torch.Tensor or type(a) is torch.nn.Parameter for a in tensors])
+
+
+def is_differentiated(a: torch.Tensor) -> bool:
+    """Whether reverse or forward mode is following `a`."""
+    if a.requires_grad and torch.is_grad_enabled():
+        return True
+    return getattr(forward_ad, "_current_level", 0) >= 0 and forward_ad.unpack_dual(a).tangent is not None
+
+
+def is_differentiated_in_operator(a: torch.Tensor) -> bool:
+    """A compiled graph opens its dual level without telling `forward_ad`, so the tensor itself is asked."""
+    return is_differentiated(a) or unpack_dual(a, 0)[1] is not None
+
+
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without its slow import in applications that never compile."""
+    disabled = disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (disabled if DYNAMO in sys.modules else function)(*args, **kwargs)
+
+    return call

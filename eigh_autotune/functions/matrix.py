@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import promise
-from eigh_autotune.functions import scalars
-from eigh_autotune.functions.spectral import Differences, assemble
+from eigh_autotune.foundation import torch_internals
+from eigh_autotune.functions import scalars, spectral
+from eigh_autotune.functions.lists import apply_to_list
+from eigh_autotune.functions.scalars import Scalar
 from eigh_autotune.interface import api, refusals
 from eigh_autotune.interface.lists.many import eigh_many
 from eigh_autotune.problem import Accuracy
@@ -35,8 +37,8 @@ class Spectrum(NamedTuple):
     entry: str  # Its place in the caller's list, if there is one.
 
 
-# f at the eigenvalues, its divided differences as a function of (w, f, more), and `more`.
-Terms = tuple[Tensor, Differences, Tensor]
+# f at the eigenvalues, the derivative, and what else that needs.
+Terms = tuple[Tensor, spectral.Derivative, Tensor]
 Rule = Callable[[Spectrum], Terms]
 
 
@@ -67,18 +69,12 @@ def matrix_log(A: Matrices, UPLO: str = "L", *, floor: float | None = None, **op
     Raises:
         torch.linalg.LinAlgError: With no `floor`, an eigenvalue is not positive.
     """
-    admit = _domain("matrix_log", floor, zero=False, negative=False)
-
-    def rule(spectrum: Spectrum) -> Terms:
-        x = admit(spectrum)
-        return x.log(), lambda w, _, x: scalars.chained(scalars.of_log(x), scalars.of_clamp(w, x)), x
-
-    return _apply(rule, A, UPLO, **options)
+    return _apply(_rule(scalars.LOG, _domain("matrix_log", floor, zero=False, negative=False)), A, UPLO, **options)
 
 
 def matrix_exp(A: Matrices, UPLO: str = "L", **options: Unpack[Options]) -> Matrices:
     """The exponential of symmetric or Hermitian matrices."""
-    return _apply(lambda each: (each.w.exp(), lambda w, *_: scalars.of_exp(w), each.w), A, UPLO, **options)
+    return _apply(_rule(scalars.EXP, lambda spectrum: spectrum.w), A, UPLO, **options)
 
 
 def matrix_clamp(
@@ -91,11 +87,7 @@ def matrix_clamp(
     high = math.inf if max is None else _number("max", max, finite=False)
     if low > high:
         raise ValueError(f"min must not exceed max, but they are {min} and {max}.")
-
-    def rule(spectrum: Spectrum) -> Terms:
-        return spectrum.w.clamp(low, high), lambda w, f, _: scalars.of_clamp(w, f), spectrum.w
-
-    return _apply(rule, A, UPLO, **options)
+    return _apply(_rule(scalars.SAME, lambda spectrum: spectrum.w.clamp(low, high)), A, UPLO, **options)
 
 
 def matrix_function(
@@ -113,7 +105,7 @@ def matrix_function(
             raise ValueError(f"f must give a real tensor of its argument's shape, {tuple(spectrum.w.shape)}.")
         complaint = f"matrix_function: {spectrum.entry}{{}}: an eigenvalue is outside the domain of f, which gave NaN."
         w = refusals.require(spectrum.w, ~values.isnan().any(-1), complaint)
-        return values.to(w.dtype), scalars.of_any, _slope(f, w)
+        return values.to(w.dtype), spectral.of_any, _slope(f, w)
 
     return _apply(rule, A, UPLO, **options)
 
@@ -125,14 +117,13 @@ def _slope(f: Callable[[Tensor], Tensor], w: Tensor) -> Tensor:
 
 
 def _power(name: str, p: float, floor: float | None) -> Rule:
-    admit = _domain(name, floor, zero=p >= 0, negative=p == math.floor(p))
+    return _rule(scalars.power(p), _domain(name, floor, zero=p >= 0, negative=p == math.floor(p)))
 
-    def differences(w: Tensor, _: Tensor, x: Tensor) -> Tensor:
-        return scalars.chained(scalars.of_power(x, p), scalars.of_clamp(w, x))
 
+def _rule(scalar: Scalar, admit: Callable[[Spectrum], Tensor]) -> Rule:
     def rule(spectrum: Spectrum) -> Terms:
         x = admit(spectrum)
-        return x**p, differences, x
+        return scalar.value(x), spectral.of_scalar(scalar, is_clamped=x is not spectrum.w), x
 
     return rule
 
@@ -158,6 +149,8 @@ def _admit(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
     w, accuracy, entry = spectrum
     if (zero and negative) or w.shape[-1] == 0:
         return w
+    if torch_internals.is_eager(w) and w.numel() and not w.is_meta and w.min().item() > 0:  # In one launch.
+        return w
     if negative:
         holds, fault = w != 0, "is singular"
     elif zero:
@@ -181,8 +174,8 @@ def _apply(
     rule: Rule, A: Matrices, UPLO: str, accuracy: Accuracy = "full", group: "ProcessGroup | None" = None
 ) -> Matrices:
     def finish(a: Tensor, w: Tensor, q: Tensor, entry: str) -> Tensor:
-        f, differences, more = rule(Spectrum(w, accuracy, entry))
-        return assemble(a, f, q, differences, w, more)
+        f, derivative, more = rule(Spectrum(w, accuracy, entry))
+        return spectral.assemble(a, f, q, derivative, w, more)
 
     if isinstance(A, Tensor):
         if group is not None:
@@ -192,4 +185,4 @@ def _apply(
     tensors = list(A)
     detached = [a.detach() if isinstance(a, Tensor) else a for a in tensors]
     pairs = eigh_many(detached, UPLO, accuracy=accuracy, group=group)
-    return [finish(a, w, q, f"tensors[{i}] ") for i, (a, (w, q)) in enumerate(zip(tensors, pairs, strict=True))]
+    return apply_to_list(finish, tensors, pairs)

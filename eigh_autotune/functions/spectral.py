@@ -9,46 +9,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part, matmul
+from eigh_autotune.foundation import torch_internals
+from eigh_autotune.functions.scalars import Scalar, of_clamp
 from eigh_autotune.interface import first_order
+from eigh_autotune.routines.derivatives import differences, function_derivative, in_eigenbasis
+from eigh_autotune.routines.products import assembly, matmul
 
-# Gives L from the tensors that were saved for it. It runs only if a derivative is asked for.
-Differences = Callable[..., Tensor]
+# The part of that map that takes dA, as a function of (dA, Q, w, f, more).
+Derivative = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def assemble(a: Tensor, f: Tensor, q: Tensor, differences: Differences, w: Tensor, more: Tensor) -> Tensor:
+def of_scalar(scalar: Scalar, is_clamped: bool) -> Derivative:
+    """`more` is w as the function got it. Where a clamp is flat, the slope does not count, even if infinite."""
+
+    def derivative(x: Tensor, q: Tensor, w: Tensor, _: Tensor, clamped: Tensor) -> Tensor:
+        if w.dtype == torch.float32:
+            wide = clamped.double()
+            f, slope = scalar.value(wide), scalar.slope(wide)
+            return function_derivative(q, x, w, f, slope.where(clamped == w, 0) if is_clamped else slope, f)
+        factors = scalar.differences(clamped)
+        if is_clamped:
+            inner = of_clamp(w, clamped)
+            factors = (factors * inner).where(inner != 0, 0)
+        return in_eigenbasis(matmul, q, x, factors)
+
+    return derivative
+
+
+def of_any(x: Tensor, q: Tensor, w: Tensor, f: Tensor, slope: Tensor) -> Tensor:
+    """The `Derivative` of a function that is known only in w's own precision."""
+    wide, slope = f.double(), slope.double()
+    size = wide.abs().amax(-1, keepdim=True) + (w * slope).abs().nan_to_num(0, 0)
+    if w.dtype == torch.float32:
+        return function_derivative(q, x, w, wide, slope, size * 2.0**29)
+    return in_eigenbasis(matmul, q, x, differences(w, f, slope, size))
+
+
+def assemble(a: Tensor, f: Tensor, q: Tensor, derivative: Derivative, w: Tensor, more: Tensor) -> Tensor:
     """`q`, `w` and `more` are outside autograd, and `f` is within it only through parameters of its own."""
     if torch.compiler.is_compiling():  # It takes no tensor twice.
-        return _Spectral.apply(a, f, q, differences, w, more.clone())
-    return _WithTangents.apply(a, f, q, differences, w, more)
-
-
-def _outward(q: Tensor, inner: Tensor) -> Tensor:
-    return hermitian_part(matmul(matmul(q, inner), q.mH))
-
-
-def _inward(q: Tensor, outer: Tensor) -> Tensor:
-    return matmul(q.mH, matmul(hermitian_part(outer), q))
+        return _Spectral.apply(a, f, q, derivative, w, more.clone())
+    if torch_internals.transforms_are_active():
+        return _WithTangents.apply(a, f, q, derivative, w, more)
+    return _Eager.apply(a, f, q, derivative, w, more) if first_order.is_wanted(a, f) else assembly(q, f, option=1)
 
 
 class _Spectral(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, f: Tensor, q: Tensor, differences: Differences, w: Tensor, more: Tensor) -> Tensor:
-        return hermitian_part(matmul(q * f.unsqueeze(-2), q.mH))
+    def forward(a: Tensor, f: Tensor, q: Tensor, derivative: Derivative, w: Tensor, more: Tensor) -> Tensor:
+        return assembly(q, f, option=1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, f, q, ctx.differences, w, more = inputs
+        a, f, q, ctx.derivative, w, more = inputs
         ctx.save_for_backward(a, f, q, w, more)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, f, q, w, more = ctx.saved_tensors
-        projected = _inward(q, gradient)
-        to_a = _outward(q, projected * ctx.differences(w, f.detach(), more)) if ctx.needs_input_grad[0] else None
-        to_f = projected.diagonal(0, -2, -1).real if ctx.needs_input_grad[1] else None
+        (a, f, q, w, more), (for_a, for_f, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        to_a = ctx.derivative(gradient, q, w, f.detach(), more) if for_a else None
+        to_f = (q.conj() * matmul(gradient, q)).sum(-2).real if for_f else None
         return first_order.final(to_a, a, f), first_order.final(to_f, a, f), None, None, None, None
 
 
@@ -64,5 +86,16 @@ class _WithTangents(_Spectral):
     @staticmethod
     def jvp(ctx: Any, da: Tensor, df: Tensor, *_: Any) -> Tensor | None:
         a, f, q, w, more = ctx.saved_tensors
-        inner = _inward(q, da) * ctx.differences(w, f.detach(), more) + df.diag_embed()
-        return first_order.final(_outward(q, inner), a, f)
+        return first_order.final(ctx.derivative(da, q, w, f.detach(), more) + assembly(q, df, option=1), a, f)
+
+
+class _Eager(torch.autograd.Function):
+    """The same with no `setup_context`, which transforms need, and which takes longer than a small solve."""
+
+    backward, jvp = staticmethod(_WithTangents.backward), staticmethod(_WithTangents.jvp)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _Spectral.forward(*inputs)
+        _WithTangents.setup_context(ctx, inputs, output)
+        return output

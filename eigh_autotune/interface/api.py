@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.interface import dtensor, gradients, pairs
+from eigh_autotune.foundation.torch_internals import OWN_TENSORS, is_differentiated
+from eigh_autotune.interface import dtensor, pairs
 from eigh_autotune.interface.operator import DTYPES, TRIANGLES, Result, decompose, is_off, replay
 from eigh_autotune.problem import Accuracy
+from eigh_autotune.routines import few_vectors
 from eigh_autotune.solvers import Solver
 
 if TYPE_CHECKING:
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
 else:
     Eigh, _EighOut = torch.return_types.linalg_eigh, torch.return_types.linalg_eigh_out
 
-_TYPES = (Tensor, torch.nn.Parameter, *torch_internals.TRACING_TENSORS)
 _MISSING: Any = object()
 
 
@@ -139,7 +140,7 @@ def eigh_ex(
 
 def is_ours(a: Any) -> bool:
     """Whether `a` is a batch of square matrices, not empty, of a kind that our solvers take."""
-    if type(a) not in _TYPES or a.dtype not in DTYPES or a.layout is not torch.strided or a.is_nested:
+    if type(a) not in OWN_TENSORS or a.dtype not in DTYPES or a.layout is not torch.strided or a.is_nested:
         return False
     shape = a.shape
     return len(shape) >= 2 and shape[-1] == shape[-2] and a.numel() > 0 and (a.is_cuda or a.is_cpu)
@@ -156,7 +157,7 @@ def _argument(A: Tensor, input: Tensor, out: Any, accuracy: str) -> Tensor:
     if (A is _MISSING) is (input is _MISSING):
         raise TypeError("Pass the matrices exactly once: by position, as A=, or as input=.")
     a = input if A is _MISSING else A
-    if torch.is_autocast_enabled("cpu") and out is None and type(a) in _TYPES and a.is_cpu:
+    if torch.is_autocast_enabled("cpu") and out is None and type(a) in OWN_TENSORS and a.is_cpu:
         return a.float() if a.dtype in (torch.float16, torch.bfloat16) else a
     return a
 
@@ -194,18 +195,28 @@ def _solve_pairs(
     for each in inputs:
         _check_out(each, out, count)
 
-    def plain(matrices: Tensor, UPLO: str) -> Result:
+    def plain(matrices: Tensor, UPLO: str, chosen: slice | None) -> Result:
+        if chosen is not None and count > 1 and solver is None and UPLO in TRIANGLES and _is_plain_on_gpu(matrices):
+            some = range(matrices.shape[-1])[chosen]
+            if few := few_vectors.solve(matrices, UPLO in "Uu", some, accuracy, wait=count == 2):
+                return few if count == 3 else (*few[:2], None)
+        info = None
         if count == 3:
-            return eigh_ex(matrices, UPLO, accuracy=accuracy, solver=solver)
-        if count == 1 and not (
-            torch_internals.transforms_are_active() or any([gradients.needed(each) for each in inputs])
-        ):
-            return eigvalsh(matrices, UPLO, accuracy=accuracy, solver=solver), None, None
-        values, vectors = eigh(matrices, UPLO, accuracy=accuracy, solver=solver)
-        return values, vectors, None
+            values, vectors, info = eigh_ex(matrices, UPLO, accuracy=accuracy, solver=solver)
+        elif count == 1 and chosen is not None:
+            return eigvalsh(matrices, UPLO, accuracy=accuracy, solver=solver)[..., chosen].contiguous(), None, None
+        else:
+            values, vectors = eigh(matrices, UPLO, accuracy=accuracy, solver=solver)
+        if chosen is None or subset is None:
+            return values, vectors, info
+        return values[..., chosen].contiguous(), vectors.mT[..., chosen, :].contiguous().mT, info
 
-    result = pairs.solve(plain, a, b, UPLO, subset)[:count]
+    result = pairs.solve(plain, a, b, UPLO, subset, wait=count < 3)[:count]
     return result if out is None else store(result, out)
+
+
+def _is_plain_on_gpu(a: Tensor) -> bool:
+    return torch_internals.is_eager(a) and a.is_cuda and is_ours(a)
 
 
 def _check_out(a: Tensor, out: Any, count: int) -> None:
@@ -220,10 +231,10 @@ def _check_out(a: Tensor, out: Any, count: int) -> None:
 
 def can_receive(a: Tensor, out: Any, count: int) -> bool:
     """Whether torch would accept `out` for the first `count` of values, vectors and info."""
-    if not (isinstance(a, Tensor) and isinstance(out, tuple | list) and len(out) == count) or gradients.needed(a):
+    if not (isinstance(a, Tensor) and isinstance(out, tuple | list) and len(out) == count) or is_differentiated(a):
         return False
     return all(
-        type(part) in _TYPES and part.dtype == dtype and part.device == a.device and not gradients.needed(part)
+        type(part) in OWN_TENSORS and part.dtype == dtype and part.device == a.device and not is_differentiated(part)
         for part, dtype in zip(out, (DTYPES.get(a.dtype), a.dtype, torch.int32), strict=False)
     )
 

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from eigh_autotune.dispatch import select
+from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.interruptions import pass_on
-from eigh_autotune.interface import api, gradients, operator
+from eigh_autotune.interface import api, gradients
 from eigh_autotune.interface.lists import chunks, local
 from eigh_autotune.interface.lists.chunks import Member, Pair
 from eigh_autotune.interface.lists.local import Entry, Request
@@ -84,7 +85,7 @@ def tune_shared(
     return plans
 
 
-@operator.untraced
+@torch_internals.untraced
 def solve_shared(entries: Sequence[Entry], request: Request, group: "ProcessGroup") -> list[Pair]:
     """Each rank solves its share of the list and broadcasts the results, a chunk at a time."""
     rank, ranks = _rank(group), dist.get_world_size(group)
@@ -147,7 +148,7 @@ def _join(parts: list[Pair], a: torch.Tensor) -> Pair:
     if len(parts) > 1:
         values, vectors = torch.cat([values for values, _ in parts]), torch.cat([vectors.mT for _, vectors in parts]).mT
     pair = local.set_apart((values.view(a.shape[:-1]), vectors.view(a.shape)))
-    return gradients.attach(a, *pair) if gradients.needed(a) else pair
+    return gradients.attach(a, *pair) if torch_internals.is_differentiated(a) else pair
 
 
 def _describe(entries: Sequence[Entry], request: Request) -> Any:

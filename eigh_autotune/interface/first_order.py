@@ -8,15 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eigh_autotune.foundation import torch_internals
+
 MESSAGE = (
     "eigh_autotune: matrix functions, and eigh with B= or subset=, have first derivatives only. For higher ones, "
     "write the function with plain eigh, which has them where the eigenvalues differ."
 )
 
 
+def is_wanted(*inputs: Tensor | None) -> bool:
+    """Whether a derivative by any of these may be asked for."""
+    followed = [each is not None and torch_internals.is_differentiated(each) for each in inputs]
+    return any(followed) or torch_internals.transforms_are_active()
+
+
 def final(derivative: Tensor | None, *inputs: Tensor | None) -> Tensor | None:
     """The derivative, which now raises if it is differentiated by the inputs. A compiler refuses that by itself."""
-    if derivative is None or torch.compiler.is_compiling():
+    if derivative is None or torch.compiler.is_compiling() or not is_wanted(*inputs):
         return derivative
     return derivative + _Refusal.apply(*(each for each in inputs if each is not None))
 

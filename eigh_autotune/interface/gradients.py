@@ -8,18 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from eigh_autotune.algebra.products import matmul
-from eigh_autotune.execution.executor import is_capturing
 from eigh_autotune.foundation import torch_internals
-
-
-def needed(a: Tensor) -> bool:
-    """Whether reverse or forward mode is following `a`."""
-    if a.requires_grad and torch.is_grad_enabled():
-        return True
-    return torch_internals.may_have_tangents() and forward_ad.unpack_dual(a).tangent is not None
+from eigh_autotune.routines.derivatives import eigh_adjoint
+from eigh_autotune.routines.products import assembly, matmul
 
 
 def attach(a: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,39 +44,19 @@ class _Decomposition(torch_internals.SingleLevelFunction):
         values, vectors = ctx.saved_tensors
         with torch_internals.set_forward_grad(True):  # For an outer `torch.func.jvp`.
             projected = matmul(vectors.mH, matmul(tangent, vectors))
-            return projected.diagonal(0, -2, -1).real.clone(), matmul(vectors, _over_gaps(projected, values))
+            return projected.diagonal(0, -2, -1).real.clone(), matmul(vectors, over_gaps(projected, values))
 
     @staticmethod
     def backward(ctx: Any, values_grad: Tensor | None, vectors_grad: Tensor | None) -> tuple[Tensor | None, None]:
         values, vectors = ctx.saved_tensors
         if vectors_grad is None:
-            return None if values_grad is None else matmul(vectors * values_grad.unsqueeze(-2), vectors.mH), None
-        projected = matmul(vectors.mH, vectors_grad)
-        check_phase_invariance(projected)
-        inner = _over_gaps(0.5 * (projected - projected.mH), values)
-        if values_grad is not None:
-            inner = inner + torch.diag_embed(values_grad)
-        return matmul(vectors, matmul(inner, vectors.mH)), None
+            return None if values_grad is None else assembly(vectors, values_grad), None
+        to_values = torch.zeros_like(values) if values_grad is None else values_grad
+        return eigh_adjoint(vectors, vectors_grad, values, to_values), None
 
 
-def _over_gaps(matrix: Tensor, values: Tensor) -> Tensor:
-    """matrix[i, j] / (values[j] - values[i]), with zeros on the diagonal."""
-    diagonal = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
-    gaps = values.unsqueeze(-2) - values.unsqueeze(-1)
-    return matrix.masked_fill(diagonal, 0) / gaps.masked_fill(diagonal, 1)
-
-
-def check_phase_invariance(projected: Tensor) -> None:
-    """Refuses a loss that depends on the arbitrary phases of complex eigenvectors, where the data can be read."""
-    if not projected.is_complex() or not _readable(projected):
-        return
-    if (projected.diagonal(0, -2, -1).imag.abs() > 1e-2).any():  # The tolerance is torch's.
-        raise RuntimeError(
-            "eigh: complex eigenvectors are specified up to multiplication by e^{i phi}. "
-            "The loss depends on this phase, so its gradient is ill-defined."
-        )
-
-
-def _readable(tensor: Tensor) -> bool:
-    """False under tracing, `vmap` and graph capture."""
-    return not (torch_internals.is_subclass_like(tensor) or is_capturing(tensor.device))
+def over_gaps(p: Tensor, w: Tensor, first: int = 0) -> Tensor:
+    """p[i, j] / (w[first + j] - w[i]), with zeros where a vector meets itself."""
+    index, end = torch.arange(w.shape[-1], device=w.device), first + p.shape[-1]
+    is_own = index[:, None] == index[first:end]
+    return p.masked_fill(is_own, 0) / (w[..., None, first:end] - w[..., None]).masked_fill(is_own, 1)

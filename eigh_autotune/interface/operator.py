@@ -4,11 +4,9 @@ The operator is `torch.ops.eigh_autotune.eigh`. It is what `torch.compile`, `tor
 and modes see, and its kernel is the eager path.
 """
 
-import sys
 from ast import literal_eval
-from collections.abc import Callable
-from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +14,10 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from eigh_autotune.dispatch import select, state
 from eigh_autotune.foundation import native, settings, torch_internals
-from eigh_autotune.foundation.torch_internals import (
-    dispatch_mode_is_active,
-    function_mode_is_active,
-    is_capturing,
-    jit_is_tracing,
-    transforms_are_active,
-)
+from eigh_autotune.foundation.torch_internals import is_capturing, is_differentiated, is_eager, is_watched, untraced
 from eigh_autotune.interface import gradients
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.solvers import BY_NAME, Solver
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 IS_UPPER = {"L": False, "l": False, "U": True, "u": True}
 TRIANGLES = tuple(IS_UPPER)
@@ -51,7 +40,7 @@ def decompose(
     if not is_eager(a):
         values, q, info = torch.ops.eigh_autotune.eigh(a, upper, vectors, wait, accuracy, _to_text(solver))
         return values, q if vectors else None, None if wait else info
-    if not gradients.needed(a):
+    if not is_differentiated(a):
         return solve(a, upper, vectors, wait, accuracy, solver)
     values, q, info = solve(a.detach(), upper, True, wait, accuracy, solver)
     assert q is not None
@@ -64,7 +53,7 @@ def replay(a: Any, UPLO: Any, *options: Any) -> tuple[Tensor, Tensor | None] | N
 
     None unless `solve` has met such a call, and nothing follows this one.
     """
-    if type(a) is not Tensor or is_watched() or gradients.needed(a) or a.is_nested:
+    if type(a) is not Tensor or is_watched() or is_differentiated(a) or a.is_nested:
         return None
     try:
         (run, on_gpu), upper = state.current.routes[_route(a, options)], IS_UPPER[UPLO]
@@ -77,22 +66,6 @@ def _route(a: Tensor, options: tuple[Any, ...]) -> tuple[Any, ...]:
     return a.shape, a.dtype, a.device, a.layout, options, settings.current(), select.is_repeatable()
 
 
-def is_watched() -> bool:
-    """Whether anything is tracing, transforming or intercepting calls."""
-    return bool(
-        is_compiling()
-        or transforms_are_active()
-        or dispatch_mode_is_active()
-        or function_mode_is_active()
-        or jit_is_tracing()
-    )
-
-
-def is_eager(*tensors: Tensor) -> bool:
-    """Whether the tensors have data, and nothing watches the call."""
-    return not is_watched() and all([type(a) is Tensor or type(a) is torch.nn.Parameter for a in tensors])
-
-
 def is_off() -> bool:
     """Whether the mode says to call torch. A compiled function asks when it runs, not when it is traced."""
     return not is_dynamo_compiling() and settings.current().mode == "off" and not is_compiling()
@@ -103,17 +76,6 @@ def refuse_capture() -> RuntimeError:
         "eigh, eigvalsh and eigh_many wait for the device to check their results, which CUDA graph capture forbids. "
         "Use eigh_autotune.eigh_ex, which reports failures in `info`."
     )
-
-
-def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """`torch.compiler.disable`, without its slow import in applications that never compile."""
-    disabled = torch_internals.disable_dynamo(function)
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (disabled if torch_internals.DYNAMO in sys.modules else function)(*args, **kwargs)
-
-    return call
 
 
 def solve(a: Tensor, upper: bool, vectors: bool, wait: bool, accuracy: Accuracy, solver: str | Solver | None) -> Result:
@@ -202,8 +164,7 @@ def _kernel(
 
 @untraced
 def _autograd(a: Tensor, upper: bool, vectors: bool, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    # A compiled graph opens its dual level without telling `forward_ad`, so the tensor itself is asked.
-    differentiate = gradients.needed(a) or torch_internals.unpack_dual(a, 0)[1] is not None
+    differentiate = torch_internals.is_differentiated_in_operator(a)
     with torch_internals.below_autograd():
         values, q, info = _operator(a, upper, vectors or differentiate, *options)
     if not differentiate:

@@ -75,7 +75,7 @@ def patch(*, accuracy: Accuracy = "full", solver: str | Solver | None = None) ->
     return _patches.add({"options": (accuracy, solver)})
 
 
-@operator.untraced
+@torch_internals.untraced
 def _kernel(original: Any, keys: Any, a: Tensor, UPLO: str = "L", vectors: bool = True, **out: Tensor) -> Any:
     options = _installation.options
     if options and not native.request.is_made and UPLO in api.TRIANGLES and api.is_ours(a):

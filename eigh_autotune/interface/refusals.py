@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.interface import operator
+from eigh_autotune.foundation import torch_internals
 
 
 def require(values: Tensor, holds: Tensor, complaint: str) -> Tensor:
-    """`values`, (..., n) and outside autograd, if a condition `holds` for each matrix. Otherwise a `LinAlgError`.
+    """`values`, which are outside autograd, if a condition `holds` for each matrix. Otherwise a `LinAlgError`.
 
     The complaint has "{}" for the first element that fails.
     """
-    if operator.is_eager(values, holds) and not values.is_meta:
+    if torch_internals.is_eager(values, holds) and not values.is_meta:
         _check(holds, complaint)
         return values
     return torch.ops.eigh_autotune.require(values, holds, complaint)
@@ -21,10 +21,11 @@ def require(values: Tensor, holds: Tensor, complaint: str) -> Tensor:
 
 def _check(holds: Tensor, complaint: str) -> None:
     if not holds.all():
-        raise torch.linalg.LinAlgError(complaint.format(f"(Batch element {int(holds.flatten().byte().argmin())})"))
+        element = int(holds.flatten().byte().argmin())
+        raise torch.linalg.LinAlgError(complaint.format(f"(Batch element {element})")) from None
 
 
-@operator.untraced
+@torch_internals.untraced
 def _kernel(values: Tensor, holds: Tensor, complaint: str) -> Tensor:
     _check(holds, complaint)
     return values.clone()

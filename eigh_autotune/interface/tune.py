@@ -8,8 +8,8 @@ from torch import Tensor
 
 from eigh_autotune.dispatch import select
 from eigh_autotune.dispatch.explanation import Explanation
-from eigh_autotune.foundation import settings, shapes
-from eigh_autotune.interface import api, distributed, dtensor, operator
+from eigh_autotune.foundation import settings, shapes, torch_internals
+from eigh_autotune.interface import api, distributed, dtensor
 from eigh_autotune.interface.lists import chunks
 from eigh_autotune.plans import pinned
 from eigh_autotune.plans.format import Key
@@ -23,7 +23,7 @@ Target = Tensor | tuple[int, ...] | str
 Device = torch.device | str | int | None
 
 
-@operator.untraced
+@torch_internals.untraced
 def tune(
     A: Target | list[Target],
     *,
@@ -63,7 +63,7 @@ def tune(
     return plans[0] if single and not many else plans
 
 
-@operator.untraced
+@torch_internals.untraced
 def explain(
     A: Target,
     *,

@@ -53,18 +53,18 @@ def checked_errors(executor: Executor, given: Probes) -> Errors:
 def kernel_errors(executor: Executor, given: Probes | None = None) -> Errors:
     """Of the very kernels that the executor runs, unaided. Less memory means fewer copies of each probe."""
     given = given or probes_for_proof(executor.problem)
-    with _one_host_thread():
+    with one_host_thread():
         return _in_the_room_there_is(executor, given, max(min(CROWD_ELEMENTS // executor.problem.n**2, CROWD), 1))
 
 
 @isolated()
 def probes_for_proof(problem: Problem) -> Probes:
-    with _one_host_thread():
+    with one_host_thread():
         return probes(problem.device, problem.dtype, problem.n, kernels=True, elements=PROOF_ELEMENTS)
 
 
 @contextmanager
-def _one_host_thread() -> Iterator[None]:
+def one_host_thread() -> Iterator[None]:
     """Ranks on one host prove at the same moment. With a thread on every core each, they would crawl."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

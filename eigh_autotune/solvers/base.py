@@ -101,12 +101,7 @@ class KernelSolver(Solver):
         return True
 
     def supports(self, problem: Problem) -> bool:
-        return (
-            self.takes(problem)
-            and torch.version.hip is None
-            and find_spec("triton") is not None
-            and torch.cuda.get_device_capability(problem.device) >= (8, 0)
-        )
+        return self.takes(problem) and runs_kernels(problem.device)
 
     def other_sizes(self, problem: Problem) -> list[int]:
         """Where a single slow compilation serves this n, the nearby sizes that need one of their own."""
@@ -117,28 +112,10 @@ class KernelSolver(Solver):
         return (2**31 - 1) // problem.n**2
 
     def memory(self, problem: Problem, size: int | None = None) -> int:
-        return self._schedule_here(problem, size).workspace
+        return _schedule_for(lambda card: self.schedule(problem, card, size), problem.device).workspace
 
     def launcher(self, problem: Problem, size: int | None = None) -> "Launcher":
-        """The schedule, compiled and loaded on the problem's device. Raises `KernelError` if that cannot be done."""
-        schedule = self._schedule_here(problem, size)
-        try:
-            imports.load("eigh_autotune.kernels.runtime.launcher")
-            from eigh_autotune.kernels.runtime.launcher import Launcher
-
-            return Launcher(schedule, problem.device)
-        except Exception as error:
-            blame_kernels(Failure.COMPILING, error)
-
-    def _schedule_here(self, problem: Problem, size: int | None) -> "Schedule":
-        """This imports the kernels, which a Triton that we have never seen may refuse."""
-        try:
-            imports.load_triton()
-            from eigh_autotune.kernels.runtime.schedule import Hardware
-
-            return self.schedule(problem, Hardware.of(problem.device), size)
-        except Exception as error:
-            blame_kernels(Failure.COMPILING, error)
+        return load_kernels(lambda card: self.schedule(problem, card, size), problem.device)
 
     @abstractmethod
     def schedule(self, problem: Problem, hardware: "Hardware", size: int | None = None) -> "Schedule":
@@ -146,3 +123,31 @@ class KernelSolver(Solver):
 
         Every `size` must give the same kernels, so that one proof covers all slices, and a matrix the same bits.
         """
+
+
+def runs_kernels(gpu: torch.device) -> bool:
+    is_nvidia = torch.version.hip is None
+    return is_nvidia and find_spec("triton") is not None and torch.cuda.get_device_capability(gpu) >= (8, 0)
+
+
+def load_kernels(schedule: Callable[["Hardware"], "Schedule"], gpu: torch.device) -> "Launcher":
+    """A schedule, compiled and loaded. Raises `KernelError` if that cannot be done."""
+    launches = _schedule_for(schedule, gpu)
+    try:
+        imports.load("eigh_autotune.kernels.runtime.launcher")
+        from eigh_autotune.kernels.runtime.launcher import Launcher
+
+        return Launcher(launches, gpu)
+    except Exception as error:
+        blame_kernels(Failure.COMPILING, error)
+
+
+def _schedule_for(schedule: Callable[["Hardware"], "Schedule"], gpu: torch.device) -> "Schedule":
+    """This imports the kernels, which a Triton that we have never seen may refuse."""
+    try:
+        imports.load_triton()
+        from eigh_autotune.kernels.runtime.schedule import Hardware
+
+        return schedule(Hardware.of(gpu))
+    except Exception as error:
+        blame_kernels(Failure.COMPILING, error)

@@ -106,13 +106,21 @@ class Tridiagonal(KernelSolver):
             self._solve_in_stages(schedule, problem, size or problem.batch)
         return schedule
 
-    def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int) -> None:
+    def schedule_subset(self, problem: Problem, hardware: "Hardware", size: int, chosen: range) -> "Schedule":
+        """For a problem of values alone that takes the stages: all the values, and the chosen vectors."""
+        from eigh_autotune.kernels.runtime.schedule import Schedule
+
+        schedule = Schedule(problem.dtype, hardware)
+        self._solve_in_stages(schedule, problem, size, chosen)
+        return schedule
+
+    def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int, chosen: range | None = None) -> None:
         from eigh_autotune.kernels.runtime.schedule import Queue
         from eigh_autotune.kernels.tridiagonal import conditioning
         from eigh_autotune.kernels.tridiagonal.batch import Batch
         from eigh_autotune.kernels.tridiagonal.reduction import handover
         from eigh_autotune.kernels.tridiagonal.values import eigenvalues
-        from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, orthogonality
+        from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, few, orthogonality
         from eigh_autotune.kernels.tridiagonal.vectors.back_transform import BackTransform
         from eigh_autotune.kernels.tridiagonal.vectors.panels import make_panels, refine_panels
 
@@ -127,6 +135,9 @@ class Tridiagonal(KernelSolver):
             panels = make_panels(schedule, batch) if problem.vectors else None
         with schedule.stage("eigenvalues"):
             tables, stride = eigenvalues.find_values(schedule, batch, self.lanes)
+        if chosen:
+            with schedule.stage("eigenvectors"):
+                few.find_vectors(schedule, batch, tables, stride, chosen)
         if panels is None:
             return
         if batch.adaptive:

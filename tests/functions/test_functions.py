@@ -104,8 +104,8 @@ def test_divided_differences_are_right_entry_by_entry(place, gap, p):
     with mpmath.workdps(60):
         x, y = map(mpmath.mpf, w.tolist())
         y += x * mpmath.mpf(10) ** -30 * (x == y)
-        for actual, f in (scalars.of_log(w), mpmath.log), (scalars.of_power(w, p), lambda z: z**p):
-            assert actual[0, 1].item() == pytest.approx(float((f(y) - f(x)) / (y - x)), rel=1e-13, abs=0)
+        for actual, f in (scalars.LOG, mpmath.log), (scalars.power(p), lambda z: z**p):
+            assert actual.differences(w)[0, 1].item() == pytest.approx(float((f(y) - f(x)) / (y - x)), rel=1e-13, abs=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

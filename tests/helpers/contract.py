@@ -43,7 +43,7 @@ def _case(n, dtype, device, names):
 
 def one_triangle(a, upper):
     """NaN wherever a solver must not look, the imaginary part of the diagonal included."""
-    below = torch.ones_like(a[0], dtype=torch.bool).tril(-1)
+    below = a.new_ones(a.shape[-2:], dtype=torch.bool).tril(-1)
     a = a.masked_fill(below if upper else below.T, torch.nan)
     if a.is_complex():
         a.diagonal(0, 1, 2).imag.fill_(torch.nan)

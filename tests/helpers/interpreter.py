@@ -30,6 +30,49 @@ def interpreter():
         yield lambda *arguments, **options: process.submit(_interpret, *arguments, **options).result()
 
 
+@contextmanager
+def interpreted_routines():
+    """Gives a function that calls its first argument with the others, where routines run their kernels on the CPU."""
+    with new_process(_start_routines) as process:
+        yield lambda *arguments: process.submit(*arguments).result()
+
+
+class Interpreted:
+    """Stands in for a `Launcher`. Memory is NaN wherever nothing has been written."""
+
+    def __init__(self, schedule):
+        self.schedule = schedule
+
+    def digest(self):
+        return str([(each.kernel.fn.__name__, each.settings) for each in self.schedule.launches])
+
+    def empty(self, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype).fill_(torch.nan if dtype.is_floating_point else -1)
+
+    def __call__(self, *parameters):
+        workspace = torch.full((self.schedule.workspace,), 0xFF, dtype=torch.uint8)
+
+        def resolve(argument):
+            if isinstance(argument, Buffer):
+                return workspace[argument.offset :].view(argument.dtype)
+            given = parameters[argument.position] if isinstance(argument, Parameter) else argument
+            return given.detach() if isinstance(given, torch.Tensor) else given
+
+        with np.errstate(all="ignore"):
+            for launch in self.schedule.launches:
+                launch.kernel[launch.grid](*map(resolve, launch.arguments), **launch.settings)
+
+
+def _start_routines():
+    _start()
+    from eigh_autotune.routines import launching, operator
+
+    os.environ["EIGH_AUTOTUNE_MODE"] = "replay"
+    launching.runs_kernels = launching.has_kernels = lambda _: True
+    launching.load_kernels = lambda schedule, device: Interpreted(schedule(HARDWARE))
+    operator.TRIAL_BATCH = 1
+
+
 def _start():
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
@@ -102,18 +145,8 @@ def _checked(name, holds, x, claims):
 def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
     batch, n, _ = a.shape
     schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), HARDWARE)
-    workspace = torch.full((schedule.workspace,), 0xFF, dtype=torch.uint8)  # NaN wherever nothing is written.
     values, rows = a.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
     info = torch.full((batch,), 7, dtype=torch.int32)
-    parameters = [a.contiguous(), int(upper), values, rows, info]
-
-    def resolve(argument):
-        if isinstance(argument, Buffer):
-            return workspace[argument.offset :].view(argument.dtype)
-        return parameters[argument.position] if isinstance(argument, Parameter) else argument
-
-    with np.errstate(all="ignore"):
-        for launch in schedule.launches:
-            launch.kernel[launch.grid](*map(resolve, launch.arguments), **launch.settings)
+    Interpreted(schedule)(a.contiguous(), int(upper), values, rows, info)
     assert vectors or (rows == 7).all(), "on a GPU, this is a write through a null pointer"
     return Solution(values, rows.mT if vectors else None, info)

@@ -32,10 +32,14 @@ def errors(a, b, w, x, by_vector):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "uplo"), [(6, "U"), (80, "L")])
-@pytest.mark.parametrize("hardest", [False, True])
-def test_generalized_problems_are_within_five_times_scipys_errors(device, dtype, n, uplo, hardest):
+@pytest.mark.parametrize("kind", ["mild", "rotated", "kernel"])
+def test_generalized_problems_are_within_five_times_scipys_errors(device, dtype, n, uplo, kind):
+    hardest = kind != "mild"
     decades = (5 if dtype.to_real() == torch.float32 else 12) if hardest else 1
     a, b = hermitian(8, n, dtype=dtype), with_values(torch.logspace(0, -decades, n, dtype=torch.double), 8, dtype=dtype)
+    if kind == "kernel":  # Its leading blocks are as nearly singular as the whole.
+        x = torch.rand(8, n, 1, dtype=torch.double, generator=torch.Generator().manual_seed(0)).sort(1).values
+        b = ((-4 * (x - x.mT) ** 2).exp() + 0.6 * n * 10.0**-decades * torch.eye(n)).to(dtype)
     pairs = [scipy.linalg.eigh(x.numpy(), y.numpy()) for x, y in zip(a, b, strict=True)]
     theirs = errors(a, b, *(torch.stack([torch.from_numpy(pair[i]) for pair in pairs]) for i in (0, 1)), not hardest)
     given_a, given_b = (one_triangle(each, uplo == "U").to(device) for each in (a, b))

@@ -15,6 +15,7 @@ from eigh_autotune.execution.executor import Executor, is_capturing
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.interruptions import pass_on
 from eigh_autotune.foundation.streams import forked
+from eigh_autotune.foundation.torch_internals import is_differentiated
 from eigh_autotune.interface import api, gradients, operator
 from eigh_autotune.interface.lists.chunks import SMALL_BYTES, Chunk, Member, Members, Pair, gather
 from eigh_autotune.problem import Accuracy, Solution
@@ -55,8 +56,8 @@ def solve(entries: Sequence[Entry], request: Request) -> list[Pair]:
             ours[position] = Member.of(origin, a)
         else:
             results[position] = _solve_alone(origin, a, request)
-    if operator.is_eager(*[member.a for member in ours.values()]):
-        tracked = {position: member.a for position, member in ours.items() if gradients.needed(member.a)}
+    if torch_internals.is_eager(*[member.a for member in ours.values()]):
+        tracked = {position: member.a for position, member in ours.items() if is_differentiated(member.a)}
         ours.update({position: ours[position]._replace(a=a.detach()) for position, a in tracked.items()})
         results.update(_solve_overlapped(ours, request, may_pad=request.solver is None))
         results.update({position: gradients.attach(a, *results[position]) for position, a in tracked.items()})

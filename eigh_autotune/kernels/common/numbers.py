@@ -79,3 +79,10 @@ def word_type(dtype: tl.dtype) -> tl.dtype:
 def real_type(dtype: tl.dtype) -> tl.dtype:
     """The float as wide as `dtype`."""
     return tl.float64 if dtype.primitive_bitwidth == 64 else tl.float32
+
+
+@triton.jit
+def tile_position(member: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Block row and column of a tile of the lower triangle, counted row by row."""
+    row = ((tl.sqrt(8.0 * member + 3.0) - 1.0) * 0.5).to(tl.int32)  # 1 would be exact; 3 leaves room for rounding.
+    return row, member - row * (row + 1) // 2

@@ -42,10 +42,3 @@ def extend(
     v = tl.where(at_alpha, v_last, x * scale)
     w = half * v - (y * scale + v_last * a)
     return v, w, a + v_last * w + w_last * v
-
-
-@triton.jit
-def tile_position(member: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Block row and column of a tile of the lower triangle, counted row by row."""
-    row = ((tl.sqrt(8.0 * member + 3.0) - 1.0) * 0.5).to(tl.int32)  # 1 would be exact; 3 leaves room for rounding.
-    return row, member - row * (row + 1) // 2

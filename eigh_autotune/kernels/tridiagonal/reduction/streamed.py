@@ -8,10 +8,11 @@ holding its reflector, as in the resident reduction, which takes over as soon as
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.numbers import tile_position
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
-from eigh_autotune.kernels.tridiagonal.reduction.reflector import extend, reflector, tile_position
+from eigh_autotune.kernels.tridiagonal.reduction.reflector import extend, reflector
 
 TILE = tl.constexpr(64)
 SUMS = tl.constexpr(2048)

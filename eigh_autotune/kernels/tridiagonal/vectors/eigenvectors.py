@@ -41,14 +41,14 @@ RUN = tl.constexpr(256)  # Poles that the tensor cores sum by themselves; see `a
 
 
 @triton.jit
-def _roots(Level: tl.tensor, N: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_roots(Level: tl.tensor, N: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, ...]:
     origin, offset = load_pairs_for_tile(Level + ROOT * N, j)
     norm = tl.load(reals(Level) + NORM * N + j) * (1.0 / SCALE)
     return origin, offset * norm, norm
 
 
 @triton.jit
-def _factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) -> tl.tensor:
+def factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) -> tl.tensor:
     """SCALE U', with a row for each root and a column for each pole k."""
     origin, offset, norm = roots
     pole, z = load_pairs_for_tile(Level + CAUCHY * N, k)
@@ -64,7 +64,7 @@ def apply_levels(
     for level in tl.range(FIRST, END, num_stages=1):
         Level = Table + level * FIELDS * N
         same_group = (k.expand_dims(-1) ^ k.expand_dims(-2)) >> level < 2
-        factor = tl.where(same_group, _factor_tile(Level, N, _roots(Level, N, k), k), 0.0)
+        factor = tl.where(same_group, factor_tile(Level, N, load_roots(Level, N, k), k), 0.0)
         vectors = product(split(factor), split(vectors))
     return vectors
 
@@ -117,7 +117,7 @@ def _sum_over(
     total = tl.zeros([roots[0].shape[0], entries.shape[0]], roots[1].dtype)
     for first_pole in range(first, end, POLES):
         k = first_pole + tl.arange(0, POLES)
-        factor = split(_factor_tile(Level, N, roots, k), COARSE)
+        factor = split(factor_tile(Level, N, roots, k), COARSE)
         total = _completed(accumulate(factor, load_split(Children, k, entries, half, COARSE), total))
     return total
 
@@ -148,7 +148,7 @@ def _merge(
     if first_vector < N:
         Level, Children = Levels + b * stride, row_start(Children, b * N, half)
         i, j = first_entry + tl.arange(0, ENTRIES), first_vector + tl.arange(0, VECTORS)
-        roots = _roots(Level, N, j)
+        roots = load_roots(Level, N, j)
         if SPLITS_TWICE and Levels.dtype.element_ty == tl.int32:
             roots = _beside_products(roots, POLES)
         end = tl.minimum(child + half, N)

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.common.numbers import tile_position
 from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -53,7 +54,6 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     store_tile,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import find_parts, reflected
-from eigh_autotune.kernels.tridiagonal.reduction.reflector import tile_position
 
 
 @gluon.jit(do_not_specialize=["top", "floor", "first", "end", "teams"])
