@@ -29,8 +29,10 @@ from triton.runtime import JITFunction
 import eigh_autotune
 from eigh_autotune.kernels.runtime import cards
 from eigh_autotune.kernels.runtime.compiler import Variant
+from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.problem import Problem
-from eigh_autotune.solvers import SOLVERS, KernelSolver
+from eigh_autotune.routines import usual
+from eigh_autotune.solvers import SOLVERS, KernelSolver, Tridiagonal
 from eigh_autotune.tuning.space import Space
 
 GPU = torch.device("cuda", 0)
@@ -42,6 +44,7 @@ REGISTERS, RESERVED_SHARED, TENSOR_COLUMNS = 65536, 1024, 512  # Of one processo
 # (batch, n). The last is too large for any card's registers, and so passes through every stage of the reduction.
 SHAPES = [(1000, 3), (1000, 16), (1000, 31), (1000, 64), (1000, 129), (640, 512), (1, 4097)]
 FAST_SHAPES = [(640, 200), (640, 1024), (1, 4097)]
+ROUTINE_SIZES = [3, 64, 512]
 KNOB_SHAPES = [(1000, 3), (1000, 31), (640, 1024)]
 
 _variants: list[Variant] = []  # Workers inherit it, since a kernel cannot be pickled.
@@ -63,15 +66,23 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
                 yield from ((each, problem) for each in Space(kind, problem, "", None).around(kind.default(problem)))
 
 
+def schedules(capability: int) -> Iterator[Schedule]:
+    card = CARDS[capability]
+    yield from (solver.schedule(problem, card) for solver, problem in settings(capability) if solver.supports(problem))
+    for n in ROUTINE_SIZES if capability == KNOBS_ON else ROUTINE_SIZES[-2:]:
+        yield from usual.schedules(Problem(GPU, torch.float32, 640, n), card)
+    for dtype in torch.float32, torch.float64:
+        problem = Problem(GPU, dtype, 640, 512, vectors=False)
+        yield Tridiagonal.default(problem).schedule_subset(problem, card, problem.batch, range(16))
+
+
 def collect(capabilities: Iterable[int], reductions: bool) -> None:
     with mock.patch.object(KernelSolver, "supports", lambda solver, problem: solver.takes(problem)):  # As if attached.
         for capability in capabilities:
-            for solver, problem in settings(capability):
-                if solver.supports(problem):
-                    for launch in solver.schedule(problem, CARDS[capability]).launches:
-                        variant = Variant.of(launch, capability)
-                        programs = launch.grid[0] if launch.settings.get("launch_cooperative_grid") else 0
-                        _waiting[variant] = max(_waiting.get(variant, 0), programs)
+            for launch in (launch for schedule in schedules(capability) for launch in schedule.launches):
+                variant = Variant.of(launch, capability)
+                programs = launch.grid[0] if launch.settings.get("launch_cooperative_grid") else 0
+                _waiting[variant] = max(_waiting.get(variant, 0), programs)
     _variants.extend(variant for variant in _waiting if spills.is_watched(variant) or not reductions)
 
 

@@ -26,6 +26,7 @@ SECTIONS: dict[str, Callable[[Options], Rows]] = {
     "edges": warm_calls.edges,
     "scaling": warm_calls.scaling,
     "library": warm_calls.library,
+    "backward": warm_calls.backward,
     "cpu": warm_calls.beside_lapack,
     "first-call": first_calls.first_call,
     "first-use": first_calls.first_use,

@@ -1,15 +1,13 @@
 """Matrix products that no setting of the caller's can lower.
 
 torch runs an fp32 product in TF32 or bf16 when a global flag or autocast says so, and a flag that every thread shares
-cannot be saved and restored safely. Neither reaches a product in fp64. `matmul` is for the solvers, which a search
-drops on a card where fp64 is slow; the work around a solve has `routines/products.py`.
+cannot be saved and restored safely. Neither reaches a product in fp64. `matmul` is for solvers, which a search drops
+where fp64 is slow. The work around a solve has `routines/products.py`.
 """
 
 from typing import Literal
 
 import torch
-
-from eigh_autotune.accuracy import widen
 
 Precision = Literal["full", "bf16x3"]
 
@@ -27,10 +25,10 @@ def matmul(a: torch.Tensor, b: torch.Tensor, precision: Precision = "full") -> t
     return (a.to(wide) @ b.to(wide)).to(dtype)
 
 
-def unlowered(x: torch.Tensor) -> torch.Tensor:
-    """In double precision if a global flag would lower its products, and otherwise as it is."""
+def is_lowered(x: torch.Tensor) -> bool:
+    """Whether a global flag has torch's single-precision products on its device take fewer bits."""
     library = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    return x if torch.finfo(x.dtype).bits == 64 or library.matmul.fp32_precision in ("none", "ieee") else widen(x)
+    return library.matmul.fp32_precision not in ("none", "ieee")
 
 
 def hermitian_part(a: torch.Tensor) -> torch.Tensor:

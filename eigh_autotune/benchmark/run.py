@@ -1,30 +1,21 @@
-"""The cases of the benchmark: time, accuracy and memory through the public functions, beside the baseline."""
+"""Runs the cases of the benchmark, and gives their rows."""
 
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
-import eigh_autotune
-from eigh_autotune import accuracy, families
 from eigh_autotune.benchmark.suites import Case
-from eigh_autotune.dispatch import select
-from eigh_autotune.foundation import native, settings
-from eigh_autotune.measure import baseline, clock
+from eigh_autotune.benchmark.workloads import TaskWorkload, Workload
+from eigh_autotune.foundation import settings
 from eigh_autotune.measure.baseline import Entrant
 from eigh_autotune.plans.format import Choice, Device, Record
 from eigh_autotune.problem import Accuracy
-from eigh_autotune.solvers import BY_NAME
 from eigh_autotune.tuning.worker import Worker, WorkerError
-
-VALUE_SAMPLE = 2**20  # Entries of input whose exact eigenvalues are worked out, which costs more than the case itself.
 
 # What the process for a first use imports while it waits for its turn. Importing them touches no device.
 MODULES = (
@@ -43,6 +34,7 @@ class Row(Record):
     family: str
     dtype: str
     vectors: bool
+    task: str | None = None
     requested: str | None = None  # The solver that was forced; None for the tuned plan.
     solvers: tuple[Choice, ...] = ()  # What ran: one for each batch.
     first_call_seconds: float | None = None  # Tuning and compilation included.
@@ -123,7 +115,7 @@ def run(suite: str, case: Case, device: torch.device, tier: Accuracy, solvers: S
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        work = _Workload(case, device, tier)
+        work = (TaskWorkload if case.task else Workload)(case, device, tier)
         reference = work.reference()
     except RuntimeError as error:
         return [_row(suite, case, fault=f"{type(error).__name__}: {error}")]
@@ -155,100 +147,11 @@ def run_as_first_use(
 
 def _row(suite: str, case: Case, **fields: Any) -> Row:
     dtype = str(case.dtype).removeprefix("torch.")
-    return Row(suite=suite, shape=str(case), family=case.family, dtype=dtype, vectors=case.vectors, **fields)
+    return Row(
+        suite=suite, shape=str(case), family=case.family, dtype=dtype, vectors=case.vectors, task=case.task, **fields
+    )
 
 
 def _run_with_cache(cache: str, *arguments: Any) -> list[Row]:
     with settings.configure(cache=cache):
         return run(*arguments)
-
-
-class _Workload:
-    """The matrices of a case: a batch for each of its shapes."""
-
-    def __init__(self, case: Case, device: torch.device, tier: Accuracy) -> None:
-        self.device, self.tier, self.is_list = device, tier, len(case.shapes) > 1
-        self.groups = case.problems(device, tier)
-        self.batches = [
-            families.generate(case.family, *shape, dtype=case.dtype, device=device) for shape in case.shapes
-        ]
-        self.case = case
-        # A list is larger than any cache by itself.
-        self.inputs: list[Any] = (
-            [[a for batch in self.batches for a in batch]] if self.is_list else clock.rotated(self.batches[0])
-        )
-        self.function: Callable[..., Any] = (
-            eigh_autotune.eigh_many if self.is_list else eigh_autotune.eigh if case.vectors else eigh_autotune.eigvalsh
-        )
-
-    def supports(self, solver: str | None) -> bool:
-        return solver is None or all(BY_NAME[solver].default(each).supports(each) for each in self.groups)
-
-    def reference(self) -> dict[str, Any]:
-        """The baseline's fields of a row. For a list it is the sum over the sizes, each by its own best routine."""
-        allowance = clock.ALLOWANCE / len(self.groups)
-        races = [
-            baseline.race(baseline.routines(problem), [batch] if self.is_list else self.inputs, allowance=allowance)
-            for problem, batch in zip(self.groups, self.batches, strict=True)
-        ]
-        times, names = zip(*map(baseline.winner, races), strict=True)
-        fields = {
-            "baseline": "+".join(dict.fromkeys(names)),
-            "baseline_milliseconds": sum(times),
-            "entrants": tuple(entrant for race in races for entrant in race),
-        }
-        if self.is_list:
-            loop = clock.median_seconds(lambda all_: [native.eigh(a) for a in all_], self.inputs, self.device)
-            fields["loop_milliseconds"] = 1e3 * loop
-        return fields
-
-    def measure(self, solver: str | None) -> dict[str, Any]:
-        call = partial(self.function, accuracy=self.tier, solver=solver)
-        first_call = clock.seconds(partial(call, self.inputs[0]), self.device)
-        seconds = clock.median_seconds(call, self.inputs, self.device)
-
-        problems = self.case.calls(self.device, self.tier, None if solver else select.has_kernel)
-        executors = [select.executor(problem, solver) for problem in dict.fromkeys(problems)]
-        before = sum(each.fallbacks for each in executors)
-        result, peak = _with_peak_memory(call, self.inputs[0], self.device)
-        fallbacks = sum(each.fallbacks for each in executors) - before
-
-        errors = self._errors(result)
-        breaches = (
-            each.excess(accuracy.promise(group.n, self.tier, self.device))
-            for each, group in zip(errors, self.groups, strict=True)
-        )
-        worst = accuracy.Errors.worst(errors)
-        names = ("value",) if not self.groups[0].vectors else ("residual", "orthogonality", "reconstruction")
-        return {
-            "solvers": tuple(Choice.of(each.solver) for each in executors),
-            "first_call_seconds": first_call,
-            "milliseconds": 1e3 * seconds,
-            "errors": {
-                name: figure for name, figure in zip(accuracy.Errors._fields, worst, strict=True) if name in names
-            },
-            "fallbacks": fallbacks,
-            "memory": None if peak is None else peak / sum(group.input_bytes for group in self.groups),
-            "fault": next(filter(None, breaches), None),
-        }
-
-    def _errors(self, result: Any) -> list[accuracy.Errors]:
-        """For each batch. Every eigenvector is judged; bare eigenvalues are, on the batch's first matrices."""
-        if self.is_list:
-            pairs = iter(result)
-            stacked = (map(torch.stack, zip(*islice(pairs, len(a)), strict=True)) for a in self.batches)
-            return [accuracy.measure(a, *pair) for a, pair in zip(self.batches, stacked, strict=True)]
-        (a,) = self.batches
-        if not isinstance(result, Tensor):
-            return [accuracy.measure(a, *result)]
-        sample = a[: min(max(VALUE_SAMPLE // a[0].numel(), 1), 4096)]
-        return [accuracy.measure(sample, result[: len(sample)], None, accuracy.exact_values(sample))]
-
-
-def _with_peak_memory(call: Callable[[Any], Any], argument: Any, device: torch.device) -> tuple[Any, int | None]:
-    """The result, and the most bytes that the call held. Only a GPU's allocator keeps that count."""
-    if device.type != "cuda":
-        return call(argument), None
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    return call(argument), torch.cuda.max_memory_allocated(device) - before

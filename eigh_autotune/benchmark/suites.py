@@ -21,6 +21,7 @@ class Case(NamedTuple):
     family: str = "dense(0)"
     dtype: torch.dtype = torch.float32
     vectors: bool = True
+    task: str | None = None  # One of `tasks.TASKS`, in place of the plain solve.
 
     def __str__(self) -> str:
         if len(self.shapes) > 4:
@@ -90,6 +91,17 @@ SUITES: dict[str, list[Case]] = {
     "optimizer": [
         Case((Shape(60, 768), Shape(12, 2304), Shape(24, 3072)), "psd(3)"),
         Case((Shape(132, 768), Shape(96, 1024), Shape(12, 256)), "psd(3)"),
+    ],
+    # Covariances in SPD networks, discriminant analysis, Shampoo and principal components.
+    "functions": [
+        *(
+            _case(*shape, "psd(0)")._replace(task=task)
+            for task in ["log+gradient", "generalized"]
+            for shape in [(30_000, 3), (4096, 32), (1024, 128), (256, 256), (640, 512)]
+        ),
+        _case(96, 1024, "psd(1)")._replace(task="root"),
+        _case(48, 512, "psd(1)")._replace(task="roots of a list"),
+        _case(640, 512, "psd(0)")._replace(task="16 vectors"),
     ],
     # Molecules or graphs, as they come.
     "ragged": [_ragged(400, 10, 300, seed=0)],

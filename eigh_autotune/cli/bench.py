@@ -91,7 +91,9 @@ def bench(
 
 
 def _name(row: Row) -> str:
-    return " ".join(filter(None, [row.shape, output.variant(row.dtype, row.vectors), row.family, row.requested]))
+    return " ".join(
+        filter(None, [row.shape, row.task, output.variant(row.dtype, row.vectors), row.family, row.requested])
+    )
 
 
 def _outcome(row: Row) -> str:
@@ -125,6 +127,7 @@ def _cells(row: Row, with_kind: bool, with_family: bool, beside_forced: bool) ->
     ran = "+".join(dict.fromkeys(choice.solver for choice in row.solvers)) or row.requested or ""
     return {
         "shape": row.shape.replace("+", "\n+"),
+        "task": row.task or "",
         "kind": output.variant(row.dtype, row.vectors) * with_kind,
         "family": row.family * with_family,
         "solver": ran.replace("+", "\n+") + " (tuned)" * (beside_forced and not row.requested),

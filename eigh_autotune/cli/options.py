@@ -132,13 +132,13 @@ def list_cases(
     cases = [(suite, case) for suite in suites or (() if shapes else default) for case in SUITES[suite]]
     cases += [(GIVEN, Case((shape,))) for shape in shapes or ()]
     cases = [
-        (suite, Case(case.shapes, family or case.family, dtype, case.vectors and not values_only))
+        (suite, case._replace(family=family or case.family, dtype=dtype, vectors=case.vectors and not values_only))
         for suite, case in cases
         for dtype in dtypes or [case.dtype]
-        if not (values_only and len(case.shapes) > 1)  # `eigh_many` always computes vectors.
+        if not (values_only and (len(case.shapes) > 1 or case.task))
     ]
     if not cases:
-        fail(f"the {' and '.join(suites or ())} suite runs eigh_many, which has no values-only form", 2)
+        fail(f"the {' and '.join(suites or ())} suite needs vectors, as eigh_many and the functions do", 2)
     return list(dict.fromkeys(cases))
 
 

@@ -106,5 +106,5 @@ def shape(plan: Plan) -> str:
 
 
 def accuracy(errors: dict[str, float]) -> Cells:
-    headings = {"residual": "resid.", "orthogonality": "orth.", "value": "value"}
+    headings = {"residual": "resid.", "orthogonality": "orth.", "value": "value", "lapack": "vs LAPACK"}
     return {heading: figure(errors.get(name), digits=2) for name, heading in headings.items()}

@@ -50,14 +50,11 @@ def warm(
         vectors = [False] if values_only else [True, False]
         problems = list(foresight.every_problem(dtypes or [torch.float32, torch.float64], vectors, accuracy))
     names = ", ".join(card.device.name for card in cards)
+    sizes = dict.fromkeys(problem._replace(batch=1) for problem in problems)
+    solves = (each for card in cards for problem in problems for each in foresight.schedules(problem, card))
+    around = (each for card in cards for problem in sizes for each in usual.schedules(problem, card.hardware))
     variants = list(
-        dict.fromkeys(
-            variant
-            for card in cards
-            for problem in problems
-            for schedule in chain(foresight.schedules(problem, card), usual.schedules(problem, card.hardware))
-            for variant in compiler.variants_of(schedule)
-        )
+        dict.fromkeys(each for schedule in chain(solves, around) for each in compiler.variants_of(schedule))
     )
     if not variants:
         output.fail("nothing to compile: the kernels take float32 and float64, and n up to 8192", 2)

@@ -1,7 +1,7 @@
 """The public matrix functions. Each takes (..., n, n), or a list of such, and reads one triangle as `eigh` does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar, Unpack
@@ -12,7 +12,7 @@ from torch import Tensor
 from eigh_autotune.accuracy import promise
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.functions import scalars, spectral
-from eigh_autotune.functions.lists import apply_to_list
+from eigh_autotune.functions.lists import in_batches
 from eigh_autotune.functions.scalars import Scalar
 from eigh_autotune.interface import api, refusals
 from eigh_autotune.interface.lists.many import eigh_many
@@ -182,7 +182,11 @@ def _apply(
             raise ValueError("group= shares out a list of tensors: pass [A].")
         w, q = api.eigh(A.detach(), UPLO, accuracy=accuracy)
         return finish(A, w, q, "")
-    tensors = list(A)
-    detached = [a.detach() if isinstance(a, Tensor) else a for a in tensors]
-    pairs = eigh_many(detached, UPLO, accuracy=accuracy, group=group)
-    return apply_to_list(finish, tensors, pairs)
+
+    def on_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+        detached = [a.detach() if isinstance(a, Tensor) else a for a in tensors]
+        pairs = eigh_many(detached, UPLO, accuracy=accuracy, group=group)
+        return [finish(a, w, q, f"tensors[{i}] ") for i, (a, (w, q)) in enumerate(zip(tensors, pairs, strict=True))]
+
+    # Ranks must cut the list alike, whichever tensors autograd follows on each.
+    return in_batches(on_each, list(A)) if group is None else on_each(list(A))

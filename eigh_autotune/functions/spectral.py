@@ -89,7 +89,7 @@ class _WithTangents(_Spectral):
         return first_order.final(ctx.derivative(da, q, w, f.detach(), more) + assembly(q, df, option=1), a, f)
 
 
-class _Eager(torch.autograd.Function):
+class _Eager(torch_internals.SingleLevelFunction):
     """The same with no `setup_context`, which transforms need, and which takes longer than a small solve."""
 
     backward, jvp = staticmethod(_WithTangents.backward), staticmethod(_WithTangents.jvp)

@@ -191,12 +191,12 @@ def _solve_pairs(
     solver: str | Solver | None,
 ) -> tuple[Any, ...]:
     """The first `count` of values, vectors and info."""
-    inputs = [each for each in (a, b) if isinstance(each, Tensor)]
-    for each in inputs:
-        _check_out(each, out, count)
+    for each in () if out is None else (a, b):
+        if isinstance(each, Tensor):
+            _check_out(each, out, count)
 
     def plain(matrices: Tensor, UPLO: str, chosen: slice | None) -> Result:
-        if chosen is not None and count > 1 and solver is None and UPLO in TRIANGLES and _is_plain_on_gpu(matrices):
+        if subset is not None and chosen is not None and count > 1 and solver is None and _is_plain(matrices, UPLO):
             some = range(matrices.shape[-1])[chosen]
             if few := few_vectors.solve(matrices, UPLO in "Uu", some, accuracy, wait=count == 2):
                 return few if count == 3 else (*few[:2], None)
@@ -215,8 +215,8 @@ def _solve_pairs(
     return result if out is None else store(result, out)
 
 
-def _is_plain_on_gpu(a: Tensor) -> bool:
-    return torch_internals.is_eager(a) and a.is_cuda and is_ours(a)
+def _is_plain(a: Tensor, UPLO: str) -> bool:
+    return torch_internals.is_eager(a) and is_ours(a) and UPLO in TRIANGLES
 
 
 def _check_out(a: Tensor, out: Any, count: int) -> None:

@@ -18,8 +18,10 @@ MESSAGE = (
 
 def is_wanted(*inputs: Tensor | None) -> bool:
     """Whether a derivative by any of these may be asked for."""
-    followed = [each is not None and torch_internals.is_differentiated(each) for each in inputs]
-    return any(followed) or torch_internals.transforms_are_active()
+    for each in inputs:
+        if each is not None and torch_internals.is_differentiated(each):
+            return True
+    return torch_internals.transforms_are_active()
 
 
 def final(derivative: Tensor | None, *inputs: Tensor | None) -> Tensor | None:

@@ -79,10 +79,11 @@ def _generalized(plain: Solve, a: Tensor, b: Tensor, UPLO: str, chosen: slice | 
     """A B that is not positive definite leaves NaN in the plain problem. So an eager call need not look for one."""
     upper = int(UPLO in "Uu")
     inverse = generalized.inverse_factor(b, option=upper)
-    if wait and not torch_internals.is_eager(a, b):
+    is_eager = torch_internals.is_eager(a, b)
+    if wait and not is_eager:
         inverse = refusals.require(inverse, generalized.is_definite(inverse), NOT_DEFINITE)
     reduced = generalized.congruence(inverse, a, option=upper)
-    if wait and torch_internals.is_eager(a, b):
+    if wait and is_eager:
         try:
             w, y, info = plain(reduced, "L", chosen)
         except torch.linalg.LinAlgError:

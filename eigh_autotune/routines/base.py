@@ -36,6 +36,9 @@ class Routine(ABC):
     name: ClassVar[str]
     ranks: ClassVar[tuple[int, ...]]  # Of the arguments, without the batch.
 
+    def takes(self, work: Work) -> bool:
+        return True
+
     @abstractmethod
     def results(self, work: Work) -> list[Operand]: ...
 

@@ -38,7 +38,7 @@ class FunctionDerivative(Operation):
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.sandwiches import sandwich
 
-        sandwich(schedule, work.batch, "function", *arrays[:2], arrays[-1], arrays[2:-1])
+        sandwich(schedule, work.batch, "function", arrays[0], arrays[1], arrays[-1], arrays[2:-1])
 
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, x, w = noise[:3]
@@ -66,15 +66,20 @@ class EighAdjoint(Operation):
         q, to_q, w, to_w = tensors
         projected = times(q.mH, to_q)
         check_phase_invariance(projected)
-        skew, gap = projected - projected.mH, gaps(w)
-        skew.diagonal(0, -2, -1).zero_()
+        inner, gap = projected - projected.mH, gaps(w + w)
+        del projected
         gap.diagonal(0, -2, -1).fill_(1)
-        return times(q, times(torch.addcdiv(to_w.diag_embed(), skew, gap, value=0.5), q.mH))
+        inner.div_(gap)
+        if torch_internals.is_subclass_like(to_w):  # It may have a batch that the rest lacks.
+            inner = inner.triu(1) + inner.tril(-1) + to_w.diag_embed()
+        else:
+            inner.diagonal(0, -2, -1).copy_(to_w)
+        return times(q, times(inner, q.mH))
 
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.sandwiches import sandwich
 
-        sandwich(schedule, work.batch, "eigh", *arrays[:2], arrays[-1], arrays[2:-1])
+        sandwich(schedule, work.batch, "eigh", arrays[0], arrays[1], arrays[-1], arrays[2:-1])
 
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, to_q, w, to_w = noise

@@ -9,10 +9,10 @@ from torch import Tensor
 from eigh_autotune import accuracy
 from eigh_autotune.dispatch import proof, select
 from eigh_autotune.execution.executor import is_capturing
-from eigh_autotune.foundation import imports, settings
+from eigh_autotune.foundation import imports
 from eigh_autotune.problem import Accuracy, Info, Problem
 from eigh_autotune.routines.base import Operand, Routine, Work
-from eigh_autotune.routines.launching import launch
+from eigh_autotune.routines.launching import has_kernels, launch
 from eigh_autotune.solvers.tridiagonal import FUSED, Tridiagonal
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def solve(a: Tensor, upper: bool, chosen: range, tier: Accuracy, wait: bool) -> 
     """
     n = a.shape[-1]
     problem = Problem(a.device, a.dtype, a.numel() // (n * n), n, False, tier)
-    if not pays(problem, len(chosen)) or not select.has_kernel(problem) or settings.current().mode == "off":
+    if not (pays(problem, len(chosen)) and has_kernels(a) and select.has_kernel(problem)):
         return None
     capturing = is_capturing(a.device)
     if capturing and wait:

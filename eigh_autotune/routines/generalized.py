@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part, unlowered
+from eigh_autotune.algebra.products import hermitian_part
 from eigh_autotune.routines.base import Work
 from eigh_autotune.routines.operator import Multiply, Operation
 from eigh_autotune.routines.products import matmul
@@ -32,13 +32,16 @@ class InverseFactor(Operation):
     name, ranks = "inverse factor", (2,)
 
     def in_torch(self, times: Multiply, option: int, *tensors: Tensor) -> Tensor:
-        b = _mirrored(unlowered(tensors[0]), option)
+        b = _mirrored(tensors[0], option)
         factor, failure = torch.linalg.cholesky_ex(b)
         is_definite = ((failure == 0) & b.isfinite().flatten(-2).all(-1))[..., None, None]
         identity = torch.eye(b.shape[-1], dtype=b.dtype, device=b.device)
         factor = factor.where(is_definite, identity)
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False, left=False)
-        return inverse.where(is_definite, torch.nan).to(tensors[0].dtype)
+        return inverse.where(is_definite, torch.nan)
+
+    def in_complex(self, option: int, *tensors: Tensor) -> Tensor:
+        return self.on_library(option, *tensors)
 
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.cholesky import inverse_factor

@@ -30,9 +30,7 @@ def has_kernels(tensor: Tensor) -> bool:
 
 
 def launch(routine: Routine, tensors: Sequence[Tensor], option: Hashable) -> list[Tensor] | None:
-    """The results for plain tensors, outside autograd. None if the kernels cannot be used."""
-    if not has_kernels(tensors[0]):
-        return None
+    """The results for plain tensors that `has_kernels`, outside autograd. None if the kernels cannot be used."""
     device, known = tensors[0].device, state.current.routines
     call = (routine, option, device, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
     try:
@@ -104,7 +102,9 @@ class Kernels:
 def _prepare(routine: Routine, tensors: Sequence[Tensor], option: Hashable) -> Kernels | None:
     device, (_, work) = tensors[0].device, work_of(routine, tensors, option)
     sizes = [math.prod(each.shape) for each in (*work.operands, *routine.results(work))]
-    if not (runs_kernels(device) and work.batch and min(sizes) > 0 and max(sizes) <= MOST_ENTRIES):
+    if not (
+        routine.takes(work) and min(work.batch, *sizes) > 0 and max(sizes) <= MOST_ENTRIES and runs_kernels(device)
+    ):
         return None
     kernels = Kernels(routine, tensors, option)
     # The code tells apart all sizes that differ to the compiler, and n those that differ to the kernels.

@@ -13,10 +13,17 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import widen
+from eigh_autotune.algebra.products import is_lowered
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.foundation.torch_internals import is_differentiated, is_subclass_like, is_watched, untraced
+from eigh_autotune.foundation.torch_internals import (
+    OWN_TENSORS,
+    is_differentiated,
+    is_subclass_like,
+    is_watched,
+    untraced,
+)
+from eigh_autotune.routines import launching
 from eigh_autotune.routines.base import Operand, Routine, Shape, Work
-from eigh_autotune.routines.launching import launch
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
@@ -38,15 +45,17 @@ class Operation(Routine):
         _BY_NAME[self.name] = self
 
     def __call__(self, *tensors: Tensor, option: int = 0) -> Tensor:
-        if tensors[0].dtype not in SINGLE or any([type(each) not in torch_internals.OWN_TENSORS for each in tensors]):
-            return self.in_torch(_BY_NAME["product"], option, *tensors)
-        if is_watched():
+        if tensors[0].dtype not in SINGLE:
+            return self.in_torch(torch.matmul, option, *tensors)
+        is_traced, is_followed = is_watched(), False
+        for each in tensors:
+            # Those of `is_grads_batched` look plain, and take no operator with a list.
+            if type(each) not in OWN_TENSORS or (not is_traced and is_subclass_like(each)):
+                return self.on_library(option, *tensors)
+            is_followed = is_followed or (not is_traced and is_differentiated(each))
+        if is_traced:
             return torch.ops.eigh_autotune.routine(self.name, list(tensors), option)
-        if any(map(is_subclass_like, tensors)):  # Such as those of `is_grads_batched`, which take no lists.
-            return self.in_torch(_BY_NAME["product"], option, *tensors)
-        if any(map(is_differentiated, tensors)):
-            return self.differentiable(option, *tensors)
-        return self.compute(option, *tensors)
+        return self.differentiable(option, *tensors) if is_followed else self.compute(option, *tensors)
 
     @abstractmethod
     def in_torch(self, times: Multiply, option: int, *tensors: Tensor) -> Tensor:
@@ -57,14 +66,30 @@ class Operation(Routine):
 
     def compute(self, option: int, *tensors: Tensor) -> Tensor:
         """For plain tensors, outside autograd."""
-        first, second = tensors[0], tensors[min(len(tensors), 2) - 1]
-        if first.dtype == second.dtype == torch.float32 and (results := launch(self, tensors, option)):
-            return results[0]
+        if launching.has_kernels(tensors[0]):
+            if tensors[0].dtype is torch.complex64:
+                return self.in_complex(option, *tensors)
+            if results := launching.launch(self, tensors, option):
+                return results[0]
+        return self.on_library(option, *tensors)
+
+    def in_complex(self, option: int, *tensors: Tensor) -> Tensor:
+        """Only the products have kernels."""
         return self.in_torch(partial(_BY_NAME["product"].compute, 0), option, *tensors)
+
+    def on_library(self, option: int, *tensors: Tensor) -> Tensor:
+        """With torch's own products: in double precision if a global flag would lower them."""
+        with torch_internals.without_autocast():
+            if is_lowered(tensors[0]):
+                return self.in_torch(torch.matmul, option, *map(widen, tensors)).to(tensors[0].dtype)
+            return self.in_torch(torch.matmul, option, *tensors)
 
     def shape(self, *shapes: Shape) -> Shape:
         """Of the result, from those of the arguments. None of them includes the batch."""
         return shapes[0]
+
+    def takes(self, work: Work) -> bool:
+        return all(each.dtype == torch.float32 for each in work.operands if len(each.shape) == 2)
 
     def results(self, work: Work) -> list[Operand]:
         return [Operand(self.shape(*[operand.shape for operand in work.operands]))]

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part, unlowered
+from eigh_autotune.algebra.products import hermitian_part
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.routines import launching
 from eigh_autotune.routines.base import Shape, Work
-from eigh_autotune.routines.operator import SINGLE, Multiply, Operation, outside_autograd
+from eigh_autotune.routines.operator import Multiply, Operation, outside_autograd
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -22,21 +21,14 @@ class Product(Operation):
     name, ranks = "product", (2, 2)
 
     def in_torch(self, times: Multiply, option: int, *tensors: Tensor) -> Tensor:
-        a, b = tensors
-        if a.dtype not in SINGLE:
-            return a @ b
-        with torch_internals.without_autocast():
-            return (unlowered(a) @ unlowered(b)).to(a.dtype)
+        return times(*tensors)
 
-    def compute(self, option: int, *tensors: Tensor) -> Tensor:
+    def in_complex(self, option: int, *tensors: Tensor) -> Tensor:
+        """One real product, in which A's real and imaginary parts meet the rows of B and of i B."""
         a, b = tensors
-        if a.dtype == torch.complex64 and launching.has_kernels(
-            a
-        ):  # A's real and imaginary parts meet the rows of B and of i B.
-            left, right = a.resolve_conj(), torch.stack((b, 1j * b), -2).flatten(-3, -2)
-            both = self.compute(0, torch.view_as_real(left).flatten(-2), torch.view_as_real(right).flatten(-2))
-            return torch.view_as_complex(both.unflatten(-1, (b.shape[-1], 2)))
-        return super().compute(option, a, b)
+        left, right = a.resolve_conj(), torch.stack((b, 1j * b), -2).flatten(-3, -2)
+        both = self.compute(0, torch.view_as_real(left).flatten(-2), torch.view_as_real(right).flatten(-2))
+        return torch.view_as_complex(both.unflatten(-1, (b.shape[-1], 2)))
 
     def differentiable(self, option: int, *tensors: Tensor) -> Tensor:
         result = outside_autograd(self.name, list(tensors), option)

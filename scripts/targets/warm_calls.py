@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from targets.shared import Options, Rows, in_turns, matrices, shape, shrunk
 
-from eigh_autotune import CusolverSyev, eigh, eigvalsh, explain
+from eigh_autotune import CusolverSyev, eigh, eigvalsh, explain, patch
 from eigh_autotune.dispatch import select
 from eigh_autotune.execution.executor import Executor
 from eigh_autotune.families import generate
@@ -89,3 +89,16 @@ def beside_lapack(options: Options) -> Rows:
             figures = {"torch_us": 1e6 * plain, "added_us": 1e6 * (whole - plain), "speed": plain / whole}
             row |= {f"{ours.__name__}_{name}": figure for name, figure in figures.items()}
         yield row
+
+
+def backward(options: Options) -> Rows:
+    """The backward pass of `eigh` alone, against that of torch's."""
+    large = [(30_000, 3), (4096, 32), (1024, 128), (48, 512), (1, 2048)] if options.device.type == "cuda" else []
+    for batch, n in [(1, 8), (1, 64), (20, 32), (4, 200), (2, 512), *large]:
+        a = matrices(options, batch, n).requires_grad_()
+        with patch():  # torch's solve may take seconds, and only its node is wanted.
+            pairs = torch.linalg.eigh(a), eigh(a)
+        weights = [torch.ones_like(each) for each in pairs[1]]
+        calls = [partial(torch.autograd.grad, pair, a, weights, retain_graph=True) for pair in pairs]
+        theirs, ours = in_turns(calls, a.device)
+        yield {"shape": shape(a), "torch_ms": 1e3 * theirs, "ms": 1e3 * ours, "ratio": ours / theirs}

@@ -31,9 +31,10 @@ def test_a_card_that_is_not_attached_gets_its_plans_kernels_and_the_defaults(ker
     card = Device(type="cuda", name="NVIDIA Made Up 7", capability="8.9", processors=20)
     store.write(make_plan(shape(64, 2), Jacobi(packing="thread", warps=4), key=Key.of(shape(64, 2), card)))
     (printed,) = outputs(start_python("-m", "eigh_autotune", "warm", "--gpu", "made up 7", "--shape", "100x3"))
-    assert f"2 kernels for NVIDIA Made Up 7 in {kernels}" in printed
+    assert f"9 kernels for NVIDIA Made Up 7 in {kernels}" in printed
     facts = [json.loads(path.with_suffix(".json").read_text()) for path in cubins(kernels)]
-    assert sorted((each["target"]["arch"], each["num_warps"]) for each in facts) == [(89, 2), (89, 4)]
+    assert [each["target"]["arch"] for each in facts] == [89] * 9  # Seven are for gradients, functions and B.
+    assert sorted(each["num_warps"] for each in facts if "jacobi" in each["name"]) == [2, 4]
 
 
 @pytest.mark.parametrize(

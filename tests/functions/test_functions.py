@@ -43,7 +43,7 @@ def exact(f, a, direction):
         return q * mpmath.diag([f(x) for x in w]) * q.H
 
     with mpmath.workdps(60):
-        step = mpmath.mpf(10) ** -25 * float(a.abs().max())
+        step = mpmath.mpf(10) ** -25 * float(a.detach().abs().max())
         both = at(0), (at(step) - at(-step)) / (2 * step)
         return [
             torch.tensor([[complex(x) for x in row] for row in each.tolist()], dtype=torch.cdouble) for each in both
@@ -180,11 +180,22 @@ def test_a_second_derivative_raises_by_every_route():
 
 
 def test_a_list_is_a_loop(device):
-    tensors = [planted([1.0] * (n - 1) + [2.0], seed=n).to(device).requires_grad_() for n in (3, 20, 25, 3)]
+    tensors = [planted([1.0] * (n - 1) + [2.0], seed=n).to(device).requires_grad_() for n in (3, 20, 25, 3, 3)]
+    tensors = [a * (1 + i) for i, a in enumerate(tensors)]
     results = [matrix_power(tensors, -0.5), [matrix_power(a, -0.5) for a in tensors]]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(sum(x.sin().sum() for x in each), tensors) for each in results))
     assert matrix_log([]) == [] and matrix_sqrt(torch.empty(2, 0, 0)).shape == (2, 0, 0)
+
+
+def test_the_results_of_a_list_stand_alone():
+    tensors = [planted([1.0, 2, 3 + i]).requires_grad_(i < 3) for i in range(6)]
+    results, weight = matrix_log(tensors), torch.ones((), dtype=torch.double, requires_grad=True)
+    assert [each.requires_grad for each in results] == [True] * 3 + [False] * 3
+    loss = (results[1] * results[4] * weight).sum()
+    results[0].zero_(), results[3].zero_()
+    expected = (matrix_log(tensors[1]) * matrix_log(tensors[4])).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], expected.detach())
 
 
 def test_a_value_that_is_negative_by_rounding_counts_as_zero(device):

@@ -216,7 +216,7 @@ def test_blocks_may_come_and_go_while_other_threads_solve():
 
 
 LIBRARIES = """
-import sys, warnings, torch, eigh_autotune
+import sys, time, warnings, torch, eigh_autotune
 from eigh_autotune.interface import patching
 from eigh_autotune.plans.store import Store
 
@@ -256,6 +256,7 @@ assert len(calls) == count > 0
 eigh_autotune.patch(**options)  # To the end of the process.
 torch.testing.assert_close(inside, use())
 print(len(calls) // count, *set(calls))
+time.sleep(0.5)  # torch aborts if Python ends while its autograd thread is still letting go of a graph.
 """
 
 

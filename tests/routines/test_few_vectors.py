@@ -34,12 +34,9 @@ def solve_interpreted(inputs, chosen):
     return results
 
 
-@pytest.mark.parametrize(
-    ("n", "dtype", "name", "chosen"),
-    [(67, torch.float64, "scattered", range(3, 66)), (131, torch.float32, "clustered", range(126, 131))],
-)
-def test_the_chosen_vectors_when_interpreted(n, dtype, name, chosen):
-    inputs = case(n, dtype, names=(name,))
+def test_the_chosen_vectors_when_interpreted():
+    """Two levels of merges, with unequal halves, decoupled rows, and several slabs."""
+    inputs, chosen = case(129, names=("scattered",)), range(50, 70)
     with interpreter.interpreted_routines() as there:
         w, rows, info = there(solve_interpreted, inputs, chosen)
     assert not info.any()

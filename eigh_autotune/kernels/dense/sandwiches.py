@@ -109,7 +109,8 @@ def sandwich(
     upper: bool = False,
 ) -> None:
     """`lines` are those that the form's middle takes."""
-    n, triangle, four = q.rows, int(upper != x.by_columns), (*lines, 0, 0, 0, 0)[:4]
+    four: list[Parameter | int] = [*lines, *[0] * (4 - len(lines))]
+    n, triangle = q.rows, int(upper != x.by_columns)
     if form != "eigh" and not x.by_columns:  # Its transpose will do, and tensor cores read a second factor by columns.
         x = x.T
     if n <= WIDEST:
