@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,7 +51,7 @@ def launch(routine: Routine, tensors: Sequence[Tensor], option: Hashable) -> lis
 def work_of(routine: Routine, tensors: Sequence[Tensor], option: Hashable) -> tuple[Shape, Work]:
     """The shape of the batch too."""
     leading = [tensor.shape[:-rank] for tensor, rank in zip(tensors, routine.ranks, strict=True)]
-    batch = tuple(torch.broadcast_shapes(*leading))
+    batch = np.broadcast_shapes(*leading)  # That of torch imports SymPy.
     operands = []
     for tensor, own in zip(tensors, leading, strict=True):
         is_matrix = tensor.dim() - len(own) == 2

@@ -118,6 +118,26 @@ def test_larger_batches_agree_with_scipy_and_read_one_triangle(device, dtype, up
         assert error.abs().max() <= 60 * torch.finfo(dtype).eps * expected.abs().max()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("n", [6, 40, 128])
+def test_errors_are_within_five_times_those_of_the_formula_on_lapack(device, dtype, n):
+    def formula(a, f, slope):
+        """With divided differences in double precision."""
+        w, q = torch.linalg.eigh(a)
+        x, y = w.double()[:, :, None], w.double()[:, None, :]
+        differences = ((f(x) - f(y)) / (x - y)).where(x != y, slope(x)).to(w.dtype)
+        return (q * f(w)[:, None]) @ q.mH, q @ (differences * (q.mH @ direction.to(a) @ q)) @ q.mH
+
+    a = torch.stack([planted(torch.logspace(-4, 0, n).tolist(), dtype, seed) for seed in range(8)])
+    direction = hermitian(8, n, dtype=dtype, seed=9)
+    for ours, *scalar in (matrix_log, torch.log, torch.reciprocal), (matrix_sqrt, torch.sqrt, lambda x: 0.5 / x.sqrt()):
+        leaf = a.to(device, copy=True).requires_grad_()
+        result = ours(leaf)
+        actual = result.detach(), *torch.autograd.grad(result, leaf, direction.to(device))
+        for mine, lapack, truth in zip(actual, formula(a, *scalar), formula(widen(a), *scalar), strict=True):
+            assert (mine.cpu() - truth).norm() <= 5 * (lapack - truth).norm()
+
+
 def test_few_samples_in_many_channels_have_a_finite_gradient(device):
     samples = hermitian(64, 32, device=device)[:, :, :12].requires_grad_()
     result = matrix_log(samples @ samples.mT / 12 + 0.01 * torch.eye(32, device=device))
