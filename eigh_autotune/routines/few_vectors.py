@@ -18,7 +18,7 @@ from eigh_autotune.solvers.tridiagonal import FUSED, Tridiagonal
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
 
-SHARE = 8  # It pays for up to one vector in this many,
+SHARE = 16  # It pays for up to one vector in this many,
 ROWS = 24576  # and from this many rows in the batch.
 ROW_BYTES = 8192  # A warp must hold a vector.
 

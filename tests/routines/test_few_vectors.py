@@ -56,7 +56,7 @@ def at_any_batch(monkeypatch):
 )
 def test_every_family_on_a_card(at_any_batch, n, dtype):
     a = case(n, dtype, names=tuple(dict.fromkeys([*FAMILIES, *HARD, *STRUCTURED]))).a
-    for upper, subset in (False, slice(n // 8)), (True, slice(-3, None)), (False, slice(n // 2, n // 2 + 1)):
+    for upper, subset in (False, slice(n // 16)), (True, slice(-3, None)), (False, slice(n // 2, n // 2 + 1)):
         w, q = eigh(one_triangle(a, upper).cuda(), "LU"[upper], subset=subset)
         assert q.mT.is_contiguous() and w.is_contiguous()
         assert_pairs(a, w, q, range(n)[subset])

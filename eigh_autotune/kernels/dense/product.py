@@ -24,7 +24,7 @@ from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Parameter, Schedule
 
 DEPTH = 32  # Terms that the tensor cores sum by themselves.
-WIDE = {"WIDTH": 128, "PARTS": 2, "DEPTH": 32, "num_warps": 4, "num_stages": 3}
+WIDE = {"WIDTH": 128, "PARTS": 2, "DEPTH": 32, "num_warps": 4, "num_stages": 4}
 ALWAYS_WIDE = 256  # Above this size, wide tiles repay their padding.
 
 
