@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -108,6 +109,24 @@ def _start():
             scope.set_attr(language, name, partial(_checked, name, holds))
 
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = with_indices, with_checked_hints
+
+    # A third of its time would go on checks for overflow that it then drops.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # It patches the whole language again at each call of a helper, which takes most of its time.
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once_for_each_module(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    def afresh(*arguments, **settings):
+        patched.clear()
+        return launch(*arguments, **settings)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = once_for_each_module, afresh
 
 
 def _load_two(at):
