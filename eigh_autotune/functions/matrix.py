@@ -1,20 +1,21 @@
 """The public matrix functions. Each takes (..., n, n), or a list of such, and reads one triangle as `eigh` does."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import promise
 from eigh_autotune.foundation import torch_internals
-from eigh_autotune.functions import scalars, spectral
+from eigh_autotune.functions import scalars, slopes, spectral
 from eigh_autotune.functions.lists import in_batches
 from eigh_autotune.functions.scalars import Scalar
-from eigh_autotune.interface import api, refusals
+from eigh_autotune.interface import api, first_order, refusals
 from eigh_autotune.interface.lists.many import eigh_many
 from eigh_autotune.problem import Accuracy
 
@@ -30,8 +31,9 @@ class Options(TypedDict, total=False):
 
 
 class Spectrum(NamedTuple):
-    """One tensor's eigenvalues, with what an error needs."""
+    """One tensor and its eigenvalues, with what an error needs."""
 
+    a: Tensor
     w: Tensor
     accuracy: Accuracy
     entry: str  # Its place in the caller's list, if there is one.
@@ -96,7 +98,7 @@ def matrix_function(
     """Q f(w) Q'. `f` maps eigenvalues, (..., n), to real values entry by entry, and may hold parameters.
 
     Raises:
-        torch.linalg.LinAlgError: `f` gives NaN.
+        torch.linalg.LinAlgError: `f` gives NaN, or mixes eigenvalues where a derivative may be asked for.
     """
 
     def rule(spectrum: Spectrum) -> Terms:
@@ -105,15 +107,10 @@ def matrix_function(
             raise ValueError(f"f must give a real tensor of its argument's shape, {tuple(spectrum.w.shape)}.")
         complaint = f"matrix_function: {spectrum.entry}{{}}: an eigenvalue is outside the domain of f, which gave NaN."
         w = refusals.require(spectrum.w, ~values.isnan().any(-1), complaint)
-        return values.to(w.dtype), spectral.of_any, _slope(f, w)
+        slope = slopes.of(f, w, spectrum.entry) if first_order.is_wanted(spectrum.a) else w
+        return values.to(w.dtype), spectral.of_any, slope
 
-    return _apply(rule, A, UPLO, **options)
-
-
-def _slope(f: Callable[[Tensor], Tensor], w: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return torch.func.grad(lambda x: f(x.clone()).to(x.dtype).sum())(w).detach()
-    return w
+    return _apply(rule, A, UPLO, False, **options)  # f must see a list's tensors one by one.
 
 
 def _power(name: str, p: float, floor: float | None) -> Rule:
@@ -146,7 +143,7 @@ def _domain(name: str, floor: float | None, zero: bool, negative: bool) -> Calla
 
 
 def _admit(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
-    w, accuracy, entry = spectrum
+    _, w, accuracy, entry = spectrum
     if (zero and negative) or w.shape[-1] == 0:
         return w
     if torch_internals.is_eager(w) and w.numel() and not w.is_meta and w.min().item() > 0:  # In one launch.
@@ -171,10 +168,16 @@ def _number(name: str, value: float, finite: bool = True) -> float:
 
 
 def _apply(
-    rule: Rule, A: Matrices, UPLO: str, accuracy: Accuracy = "full", group: "ProcessGroup | None" = None
+    rule: Rule,
+    A: Matrices,
+    UPLO: str,
+    may_stack: bool = True,
+    /,
+    accuracy: Accuracy = "full",
+    group: "ProcessGroup | None" = None,
 ) -> Matrices:
     def finish(a: Tensor, w: Tensor, q: Tensor, entry: str) -> Tensor:
-        f, derivative, more = rule(Spectrum(w, accuracy, entry))
+        f, derivative, more = rule(Spectrum(a, w, accuracy, entry))
         return spectral.assemble(a, f, q, derivative, w, more)
 
     if isinstance(A, Tensor):
@@ -182,6 +185,8 @@ def _apply(
             raise ValueError("group= shares out a list of tensors: pass [A].")
         w, q = api.eigh(A.detach(), UPLO, accuracy=accuracy)
         return finish(A, w, q, "")
+    if isinstance(A, np.ndarray | Mapping) or not isinstance(A, Iterable):
+        raise TypeError(f"A must be a tensor or a list of tensors, not {type(A).__name__}.")
 
     def on_each(tensors: Sequence[Tensor]) -> list[Tensor]:
         detached = [a.detach() if isinstance(a, Tensor) else a for a in tensors]
@@ -189,4 +194,4 @@ def _apply(
         return [finish(a, w, q, f"tensors[{i}] ") for i, (a, (w, q)) in enumerate(zip(tensors, pairs, strict=True))]
 
     # Ranks must cut the list alike, whichever tensors autograd follows on each.
-    return in_batches(on_each, list(A)) if group is None else on_each(list(A))
+    return in_batches(on_each, list(A)) if may_stack and group is None else on_each(list(A))

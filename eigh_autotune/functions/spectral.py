@@ -38,6 +38,8 @@ def of_scalar(scalar: Scalar, is_clamped: bool) -> Derivative:
 
 def of_any(x: Tensor, q: Tensor, w: Tensor, f: Tensor, slope: Tensor) -> Tensor:
     """The `Derivative` of a function that is known only in w's own precision."""
+    if not w.shape[-1]:
+        return x
     wide, slope = f.double(), slope.double()
     size = wide.abs().amax(-1, keepdim=True) + (w * slope).abs().nan_to_num(0, 0)
     if w.dtype == torch.float32:

@@ -13,7 +13,9 @@ def require(values: Tensor, holds: Tensor, complaint: str) -> Tensor:
 
     The complaint has "{}" for the first element that fails.
     """
-    if torch_internals.is_eager(values, holds) and not values.is_meta:
+    if values.is_meta:
+        return values
+    if torch_internals.is_eager(values, holds):
         _check(holds, complaint)
         return values
     return torch.ops.eigh_autotune.require(values, holds, complaint)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import mpmath
+import numpy as np
 import pytest
 import scipy.linalg
 import torch
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from interface import DTYPES, assert_same_bits, hermitian, replay  # noqa: F401
 from torch.autograd import gradcheck
+from torch.utils.checkpoint import checkpoint
 
 from eigh_autotune import matrix_clamp, matrix_exp, matrix_function, matrix_log, matrix_power, matrix_sqrt
 from eigh_autotune.accuracy import widen
@@ -170,6 +172,67 @@ def test_the_parameters_of_f_get_gradients():
             assert_same_bits(matrix_function(a, lambda w: (scale * w).exp_()), ours.detach())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w: w.softmax(-1),
+        lambda w: w / w.sum(-1, keepdim=True),
+        lambda w: w.clamp(min=1e-4 * w.amax(-1, keepdim=True)).rsqrt(),
+    ],
+    ids=["softmax", "share", "relative floor"],
+)
+def test_an_f_that_mixes_eigenvalues_gives_values_and_no_wrong_gradient(f, dtype):
+    a, call = planted([0, 1, 2], dtype), partial(matrix_function, f=f)
+    w, q = torch.linalg.eigh(a)
+    torch.testing.assert_close(call(a), (q * f(w)) @ q.mT)
+    torch.compiler.reset()
+    for route in call, torch.func.jacfwd(call), torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager"):
+        with pytest.raises(torch.linalg.LinAlgError, match="f mixes eigenvalues"):
+            route(a.requires_grad_()).sum().backward()
+
+
+def test_an_f_may_differ_by_position_or_take_a_detached_statistic():
+    def f(w):
+        return w.clamp(min=0.2 * w.detach().amax(-1, keepdim=True)).sqrt() * torch.tensor([1, 0, 2])
+
+    a, weight = planted([0.1, 1, 2]).requires_grad_(), hermitian(3, dtype=torch.float64)
+    w, q = torch.linalg.eigh(a)
+    expected = torch.autograd.grad((q * f(w)) @ q.mT, a, weight)
+    torch.testing.assert_close(torch.autograd.grad(matrix_function(a, f), a, weight), expected)
+
+
+def test_f_need_not_be_differentiable_for_values_alone():
+    a = planted([1, 2, 3])
+    result = matrix_function(a, lambda w: torch.from_numpy(np.log(w.numpy())))
+    torch.testing.assert_close(result, torch.from_numpy(scipy.linalg.logm(a.numpy())))
+
+
+@every_function
+@pytest.mark.parametrize("n", [0, 3])
+def test_checkpointing_gives_the_same_gradient(name, n):
+    a, ours = planted([1, 1, 2])[:n, :n].requires_grad_(), FUNCTIONS[name][0]
+    results = ours(a), checkpoint(ours, a, use_reentrant=False)
+    assert_same_bits(*(torch.autograd.grad(each.sin().sum(), a)[0] for each in results))
+
+
+def test_a_flat_f_still_turns_with_the_vectors():
+    a = planted([-2, -1, 1]).requires_grad_()
+    assert gradcheck(lambda x: matrix_function(x + x.mT, lambda w: w > 0), a)
+
+
+@every_function
+def test_a_meta_tensor_gives_the_shape(name):
+    result = FUNCTIONS[name][0](torch.empty(2, 3, 3, device="meta"))
+    assert result.is_meta and result.shape == (2, 3, 3)
+
+
+@pytest.mark.parametrize("a", [None, np.eye(2), {"a": torch.eye(2)}], ids=["None", "array", "dict"])
+def test_what_is_no_tensor_or_list_is_named(a):
+    with pytest.raises(TypeError, match=f"tensor or a list of tensors, not {type(a).__name__}"):
+        matrix_log(a)
+
+
 @pytest.mark.parametrize("name", ["log", "inverse root", "clamp", "tanh"])
 def test_vmap_and_one_compiled_graph(device, name):
     def with_gradient(function):
@@ -206,6 +269,11 @@ def test_a_list_is_a_loop(device):
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(sum(x.sin().sum() for x in each), tensors) for each in results))
     assert matrix_log([]) == [] and matrix_sqrt(torch.empty(2, 0, 0)).shape == (2, 0, 0)
+
+
+def test_f_sees_the_tensors_of_a_list_apart():
+    a = planted([1, 2, 4])
+    torch.testing.assert_close(matrix_function([a, 2 * a, 3 * a], lambda w: w / w.max()), [a / 4] * 3)
 
 
 def test_the_results_of_a_list_stand_alone():
