@@ -56,6 +56,8 @@ class FewVectors(Routine):
     def fault(self, arguments: Sequence[Tensor], results: Sequence[Tensor], option: Any) -> str | None:
         """The values' kernels have their own proof. No caller gets a result that they give up on."""
         (problem, _, _, chosen), is_kept = option, results[2] != Info.FAILED
+        if results[2][is_kept].any() or not is_kept.any():
+            return f"{self.name}: they report sound matrices as unsolved"
         a, w, rows = (accuracy.widen(each[is_kept]) for each in (*arguments, *results[:2]))
         scale = accuracy.power_of_two(a.abs().amax((1, 2), keepdim=True))
         a, w, q = a / scale, w[:, None, chosen.start : chosen.stop] / scale, rows.mT

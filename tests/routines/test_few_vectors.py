@@ -9,6 +9,7 @@ from interface import assert_same_bits, hermitian, replay  # noqa: F401
 from eigh_autotune import Tridiagonal, accuracy, eigh, eigh_ex
 from eigh_autotune.dispatch import state
 from eigh_autotune.families import FAMILIES, HARD, STRUCTURED
+from eigh_autotune.problem import Info, Problem
 from eigh_autotune.routines import few_vectors
 
 pytest.importorskip("triton")
@@ -41,6 +42,27 @@ def test_the_chosen_vectors_when_interpreted():
         w, rows, info = there(solve_interpreted, inputs, chosen)
     assert not info.any()
     assert_pairs(inputs.a, w[:, chosen], rows.mT, chosen)
+
+
+@pytest.mark.parametrize(
+    ("info", "spoiled", "fault"),
+    [
+        ([Info.SOLVED, Info.SOLVED], False, None),
+        ([Info.SOLVED, Info.FAILED], True, None),
+        ([Info.SOLVED, Info.SOLVED], True, "residual"),
+        ([Info.FAILED, Info.FAILED], False, "unsolved"),
+        ([Info.SOLVED, Info.NOT_FINITE], False, "unsolved"),
+    ],
+)
+def test_the_proof_judges_whatever_a_caller_would_get(info, spoiled, fault):
+    a, chosen = hermitian(2, 20), range(3, 5)
+    w, q = torch.linalg.eigh(a)
+    rows = q.mT[:, chosen]
+    if spoiled:
+        rows[1] = q.mT[1, :2]
+    request = few_vectors.Request(Problem(a.device, a.dtype, 2, 20, False), Tridiagonal(), False, chosen)
+    found = few_vectors.FewVectors().fault([a], [w, rows, torch.tensor(info)], request)
+    assert found is None if fault is None else fault in found
 
 
 @pytest.fixture
