@@ -64,17 +64,19 @@ class EighAdjoint(Operation):
 
     def in_torch(self, times: Multiply, option: int, *tensors: Tensor) -> Tensor:
         q, to_q, w, to_w = tensors
-        projected = times(q.mH, to_q)
+        qh = q.mH
+        projected = times(qh, to_q)
         check_phase_invariance(projected)
         inner, gap = projected - projected.mH, gaps(w + w)
         del projected
-        gap.diagonal(0, -2, -1).fill_(1)
+        if torch.is_grad_enabled():  # The diagonal is replaced, but its NaN would reach a gradient.
+            gap.diagonal(0, -2, -1).fill_(1)
         inner.div_(gap)
         if torch_internals.is_subclass_like(to_w):  # It may have a batch that the rest lacks.
             inner = inner.triu(1) + inner.tril(-1) + to_w.diag_embed()
         else:
             inner.diagonal(0, -2, -1).copy_(to_w)
-        return times(q, times(inner, q.mH))
+        return times(q, times(inner, qh))
 
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.sandwiches import sandwich

@@ -46,7 +46,7 @@ class Operation(Routine):
 
     def __call__(self, *tensors: Tensor, option: int = 0) -> Tensor:
         if tensors[0].dtype not in SINGLE:
-            return self.in_torch(torch.matmul, option, *tensors)
+            return self.in_torch(_times, option, *tensors)
         is_traced, is_followed = is_watched(), False
         for each in tensors:
             # Those of `is_grads_batched` look plain, and take no operator with a list.
@@ -81,8 +81,8 @@ class Operation(Routine):
         """With torch's own products: in double precision if a global flag would lower them."""
         with torch_internals.without_autocast():
             if is_lowered(tensors[0]):
-                return self.in_torch(torch.matmul, option, *map(widen, tensors)).to(tensors[0].dtype)
-            return self.in_torch(torch.matmul, option, *tensors)
+                return self.in_torch(_times, option, *map(widen, tensors)).to(tensors[0].dtype)
+            return self.in_torch(_times, option, *tensors)
 
     def shape(self, *shapes: Shape) -> Shape:
         """Of the result, from those of the arguments. None of them includes the batch."""
@@ -131,6 +131,11 @@ class Operation(Routine):
         exact = self.in_torch(torch.matmul, option, *map(widen, arguments))
         error = float((results[0] - exact).abs().max() / exact.abs().max()) / torch.finfo(torch.float32).eps
         return None if error <= LIMIT else f"{self.name}: error {error:.3g} exceeds {LIMIT}"
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """For small batches, `matmul` spends half its time on its way to `bmm`."""
+    return a.bmm(b) if a.dim() == b.dim() == 3 and a.shape[0] == b.shape[0] else a.matmul(b)
 
 
 def _allocate(name: str, tensors: list[Tensor], option: int) -> Tensor:
