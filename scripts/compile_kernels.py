@@ -44,6 +44,7 @@ REGISTERS, RESERVED_SHARED, TENSOR_COLUMNS = 65536, 1024, 512  # Of one processo
 # (batch, n). The last is too large for any card's registers, and so passes through every stage of the reduction.
 SHAPES = [(1000, 3), (1000, 16), (1000, 31), (1000, 64), (1000, 129), (640, 512), (1, 4097)]
 FAST_SHAPES = [(640, 200), (640, 1024), (1, 4097)]
+COMPLEX_CASES = [(torch.complex64, 3), (torch.complex64, 16), (torch.complex128, 64)]
 ROUTINE_SIZES = [3, 64, 512]
 KNOB_SHAPES = [(1000, 3), (1000, 31), (640, 1024)]
 
@@ -57,6 +58,9 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
         if issubclass(kind, KernelSolver):
             for dtype, shape, vectors in product((torch.float32, torch.float64), SHAPES, (True, False)):
                 problem = Problem(GPU, dtype, *shape, vectors)
+                yield kind.default(problem), problem
+            for dtype, n in COMPLEX_CASES:
+                problem = Problem(GPU, dtype, 1000, n)
                 yield kind.default(problem), problem
             for shape in FAST_SHAPES:
                 problem = Problem(GPU, torch.float32, *shape, accuracy="fast")

@@ -19,6 +19,7 @@ import typer
 
 from eigh_autotune.benchmark.suites import SUITES
 from eigh_autotune.cli import options, output, tune
+from eigh_autotune.dispatch import foresight
 from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Accuracy, Problem
 from eigh_autotune.tuning.offline import one_per_key
@@ -36,7 +37,7 @@ def of_suite(name: str, device: torch.device, accuracy: Accuracy = "full") -> li
 
 
 def grid(device: torch.device, dtype: torch.dtype, vectors: bool) -> Iterator[Problem]:
-    for n in SIZES:
+    for n in (n for n in SIZES if foresight.has_kernel(Problem(foresight.ANY_GPU, dtype, 1, n))):
         problems = [Problem(device, dtype, batch, n, vectors) for batch in BATCHES]
         yield from [each for each in problems if each.input_bytes <= LARGEST_INPUT] or [problems[0]._replace(batch=1)]
 
@@ -50,7 +51,7 @@ def weighted_problems(device: torch.device) -> dict[Problem, int]:
         *of_suite("wide", device),
         *of_suite("optimizer", device),
     ]
-    kinds = product((torch.float32, torch.float64), (True, False))
+    kinds = product(options.DTYPES, (True, False))
     grids = sorted((each for kind in kinds for each in grid(device, *kind)), key=lambda each: (each.n, str(each.dtype)))
     return {problem: SUITE_WEIGHT if problem in suites else 1 for problem in one_per_key(suites + grids)}
 

@@ -13,6 +13,8 @@ from eigh_autotune.foundation.shapes import Shape
 from eigh_autotune.interface.lists import chunks
 from eigh_autotune.problem import Accuracy, Problem
 
+RANDOM_BYTES = 2 * 10**9
+
 
 class Case(NamedTuple):
     """One batch for `eigh`; or, with several shapes, one list of single matrices for `eigh_many`."""
@@ -49,16 +51,20 @@ def _case(batch: int, n: int, family: str = "dense(0)", dtype: torch.dtype = tor
     return Case((Shape(batch, n),), family, dtype)
 
 
-def _drawn_at_random(count: int, seed: int, input_bytes: int) -> list[Case]:
-    """n from 2 to 4096 and batch from 1 up to `input_bytes`, both uniform in the logarithm."""
+def _drawn_at_random(count: int, seed: int, largest: int, dtypes: tuple[torch.dtype, torch.dtype]) -> list[Case]:
+    """n from 2 to `largest` and batch from 1 up to RANDOM_BYTES of input, both uniform in the logarithm."""
     draw = random.Random(seed).random  # The one method whose sequence Python keeps from release to release.
     cases = []
     for _ in range(count):
-        n = round(2 * 2048 ** draw())
-        dtype = torch.float32 if draw() < 0.5 else torch.float64
-        batch = math.floor((input_bytes // (n * n * dtype.itemsize)) ** draw())
+        n = round(2 * (largest / 2) ** draw())
+        dtype = dtypes[draw() >= 0.5]
+        batch = math.floor((RANDOM_BYTES // (n * n * dtype.itemsize)) ** draw())
         cases.append(Case((Shape(batch, n),), dtype=dtype, vectors=draw() < 0.5))
     return cases
+
+
+def _cases(dtype: torch.dtype, *shapes: tuple[int, int]) -> list[Case]:
+    return [_case(*shape, dtype=dtype) for shape in shapes]
 
 
 def _ragged(count: int, smallest: int, largest: int, seed: int) -> Case:
@@ -85,7 +91,7 @@ SUITES: dict[str, list[Case]] = {
         # Optimizers that loop over layers.
         *(_case(1, n) for n in [64, 256, 512, 1024, 2048, 4096, 8192]),
         # Gaussian processes, influence functions and tight binding.
-        *(_case(*shape, dtype=torch.float64) for shape in [(4096, 32), (1024, 128), (64, 512), (8, 1024), (1, 2048)]),
+        *_cases(torch.float64, (4096, 32), (1024, 128), (64, 512), (8, 1024), (1, 2048)),
     ],
     # The Kronecker factors of a 12-layer transformer of width 768: whole, and in blocks of at most 1024.
     "optimizer": [
@@ -105,5 +111,19 @@ SUITES: dict[str, list[Case]] = {
     ],
     # Molecules or graphs, as they come.
     "ragged": [_ragged(400, 10, 300, seed=0)],
-    "random": _drawn_at_random(30, seed=0, input_bytes=2 * 10**9),
+    # Beamforming and MUSIC bring the tiny ones; quantum states, k-points and tensor networks the rest.
+    "complex": [
+        *_cases(torch.complex64, (200_000, 4), (50_000, 8), (8192, 16), (4096, 32), (1024, 64), (256, 128), (64, 256)),
+        *_cases(torch.complex64, (32, 512), (8, 1024), (1, 512), (1, 2048), (1, 4096)),
+        *_cases(torch.complex128, (50_000, 8), (4096, 32), (512, 64), (64, 256), (16, 512), (1, 1024), (1, 2048)),
+    ],
+    # A language model's layers under Shampoo or K-FAC, Gaussian processes and exact diagonalisation.
+    "large": [
+        *_cases(torch.float32, (1, 4096), (4, 4096), (1, 5120), (1, 6144), (1, 8192), (1, 11008), (1, 16384)),
+        *_cases(torch.float64, (1, 2048), (1, 3072), (1, 4096), (1, 8192), (1, 12288)),
+    ],
+    "random": [
+        *_drawn_at_random(30, 0, 4096, (torch.float32, torch.float64)),
+        *_drawn_at_random(20, 1, 2048, (torch.complex64, torch.complex128)),
+    ],
 }

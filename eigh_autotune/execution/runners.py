@@ -82,6 +82,7 @@ class KernelRunner:
     def __init__(self, solver: KernelSolver, problem: Problem) -> None:
         self._solver = solver
         self._problem = problem
+        self._real = problem.dtype.to_real()
         self.largest = min(problem.batch, solver.largest_batch(problem))
         self.launcher = lru_cache(maxsize=8)(partial(solver.launcher, problem))  # For a slice of some size.
         self._all_solved = bytes(4 * min(problem.batch, HOST_INFO_BATCH))
@@ -101,7 +102,7 @@ class KernelRunner:
 
         It waits only until `info` is known. Like any torch result, the outputs may still be in the stream's queue.
         """
-        device, _, batch, n, wants_vectors, _ = self._problem
+        device, dtype, batch, n, wants_vectors, _ = self._problem
         info = _host_info.tensor
         if info is None:
             info = _host_info.allocate()
@@ -109,8 +110,8 @@ class KernelRunner:
         watched[:] = self._all_pending
         launcher = self.launcher(batch)
         skip = 3 - a.dim()
-        values = launcher.empty((batch, n)[skip:], (n, 1)[skip:])
-        vectors = launcher.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:]) if wants_vectors else None
+        values = launcher.empty((batch, n)[skip:], (n, 1)[skip:], self._real)
+        vectors = launcher.empty((batch, n, n)[skip:], (n * n, 1, n)[skip:], dtype) if wants_vectors else None
         solved = False
         try:
             launcher(*_row_major(a, upper), values, vectors, info)
@@ -126,9 +127,12 @@ class KernelRunner:
 
 
 def _row_major(a: Tensor, upper: bool) -> tuple[Tensor, int]:
-    """Column-major matrices are their own transposes with the other triangle read, and need no copy."""
+    """The adjoint is the same matrix with the other triangle read. That spares most column-major ones a copy."""
     if a.is_neg():
         a = a.resolve_neg()
-    if a.is_contiguous():
+    if a.is_contiguous() and not a.is_conj():
         return a, int(upper)
-    return (a.mT, 1 - upper) if a.mT.is_contiguous() else (a.contiguous(), int(upper))
+    adjoint = a.mH
+    if adjoint.is_contiguous() and not adjoint.is_conj():
+        return adjoint, 1 - upper
+    return a.contiguous().resolve_conj(), int(upper)

@@ -124,8 +124,8 @@ def eigh_ex(
     """`eigh` without waiting for the device: failures show in `info`, and are neither raised nor solved again.
 
     A matrix that is not finite gets NaN, and the rest of the batch is solved. Can be captured in a CUDA graph.
-    Where one of our kernels supports the input, it runs one and never tunes. Otherwise, as for complex input, it
-    tunes as `eigh` does and runs a library, which may wait.
+    Where one of our kernels supports the input, it runs one and never tunes. Otherwise, as for a large complex
+    matrix, it tunes as `eigh` does and runs a library, which may wait.
     """
     a = _argument(A, input, out, accuracy)
     if B is not None or subset is not None:

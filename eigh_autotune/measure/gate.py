@@ -112,10 +112,12 @@ def _solve(executor: Executor, matrices: Tensor, copies: int, upper: bool) -> So
     a = matrices.to(executor.problem.device).repeat(copies, 1, 1)
     unread = a.new_ones(a.shape[1:], dtype=torch.bool).triu_(1)
     a.masked_fill_(unread.T if upper else unread, math.nan)
+    if a.is_complex():
+        a.diagonal(0, 1, 2).imag.fill_(math.nan)
     out = outputs(a, executor.problem.vectors)
     for part in out:
         if part is not None:
-            part.fill_(math.nan if part.is_floating_point() else -1)
+            part.fill_(-1 if part is out.info else math.nan)
     return executor.launch(a, upper, out)
 
 

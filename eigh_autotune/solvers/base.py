@@ -95,7 +95,7 @@ class KernelSolver(Solver):
 
     def takes(self, problem: Problem) -> bool:
         """Whether these knobs can solve the problem on some card."""
-        return problem.device.type == "cuda" and problem.dtype in (torch.float32, torch.float64)
+        return problem.device.type == "cuda"
 
     def beats_torch(self, problem: Problem) -> bool:
         return True

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, Self
 
+import torch
 from pydantic import Field
 
 from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
 WARP = 32
-LARGEST = {"thread": 8, "warp": WARP, "block": WARP}  # What a thread's registers hold; a lane for each column.
+TINY = 8  # Up to here it beats the other solvers, and a thread's registers hold a matrix.
+TINY_IN_COMPLEX128 = 5  # The most that they hold with its vectors.
 
 
 class Jacobi(KernelSolver):
@@ -25,23 +27,24 @@ class Jacobi(KernelSolver):
 
     @classmethod
     def preference(cls, problem: Problem) -> float:
-        return 0 if problem.n <= LARGEST["thread"] else super().preference(problem)
+        return 0 if problem.n <= TINY else super().preference(problem)
 
     def takes(self, problem: Problem) -> bool:
-        return problem.n <= LARGEST[self.packing] and super().takes(problem)
+        """Outside a thread, each column needs a lane."""
+        return problem.n <= (_in_a_thread(problem) if self.packing == "thread" else WARP) and super().takes(problem)
 
     def other_sizes(self, problem: Problem) -> list[int]:
         """Up to n = 4 it compiles in a moment."""
-        return [*range(5, LARGEST["thread"] + 1)] if self.packing == "thread" and problem.n > 4 else []
+        return [*range(5, _in_a_thread(problem) + 1)] if self.packing == "thread" and problem.n > 4 else []
 
     @classmethod
     def default(cls, problem: Problem) -> Self:
-        return cls(packing="thread", warps=2) if problem.n <= LARGEST["thread"] else cls()
+        return cls(packing="thread", warps=2) if problem.n <= _in_a_thread(problem) else cls()
 
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
         """The cap on sweeps is not drawn: a lower one saves nothing on a matrix that converges."""
-        packings = ["thread", "warp"] if problem.n <= LARGEST["thread"] else ["warp", "block"]
+        packings = ["thread", "warp"] if problem.n <= _in_a_thread(problem) else ["warp", "block"]
         return cls.model_validate(
             {
                 "packing": trial.suggest_categorical("packing", packings),
@@ -72,6 +75,11 @@ class Jacobi(KernelSolver):
             **shape,
             BLOCK=block,
             VECTORS=problem.vectors,
+            COMPLEX=problem.dtype.is_complex,
             num_warps=self.warps,
         )
         return schedule
+
+
+def _in_a_thread(problem: Problem) -> int:
+    return TINY_IN_COMPLEX128 if problem.dtype == torch.complex128 and problem.vectors else TINY

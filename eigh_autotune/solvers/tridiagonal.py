@@ -38,7 +38,7 @@ class Tridiagonal(KernelSolver):
 
     def takes(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
-        return allowed and problem.n <= LARGEST and super().takes(problem)
+        return allowed and problem.n <= (FUSED if problem.dtype.is_complex else LARGEST) and super().takes(problem)
 
     def beats_torch(self, problem: Problem) -> bool:
         return problem.dtype == torch.float32 or problem.n <= LEVEL_IN_DOUBLE
@@ -79,9 +79,10 @@ class Tridiagonal(KernelSolver):
             return cls(slab=128 if rows >= 12288 else 64, lanes=4 if rows <= 65536 else 1, precision=precision)
         if n <= 16:
             return cls(warps=1)
-        if n <= 32:
-            return cls(warps=4 if problem.batch <= 256 else 1)
-        return cls(warps=4 if problem.batch <= 256 or problem.dtype == torch.float64 else 2, fused=problem.vectors)
+        # Wider entries need the registers of more warps.
+        warps = 4 if problem.batch <= 256 else 1 if n <= 32 else 2
+        warps = max(warps, problem.dtype.itemsize // (8 if n <= 32 else 2))
+        return cls.model_validate({"warps": warps, "fused": not _can_unfuse(problem)})
 
     @classmethod
     def suggest(cls, trial: "BaseTrial", problem: Problem) -> Self:
@@ -90,8 +91,9 @@ class Tridiagonal(KernelSolver):
         choices["precision"] = _precisions(problem)
         drawn = {knob: trial.suggest_categorical(knob, choices[knob]) for knob in cls().acting_knobs(problem)}
         default = cls.default(problem)
-        # Past n = 32, one warp with vectors spills most of them and takes twice as long to compile.
-        if drawn.get("fused") is False or (n > 32 and vectors and drawn.get("warps") == 1):
+        # Past n = 32, so few warps with vectors spill most of them and take twice as long to compile.
+        too_few = 2 if problem.dtype == torch.complex128 else 1
+        if drawn.get("fused") is False or (n > 32 and vectors and drawn.get("warps", 4) <= too_few):
             drawn["warps"] = default.warps
         return cls.model_validate(dict(default) | drawn)
 
@@ -156,7 +158,7 @@ class Tridiagonal(KernelSolver):
 
 def _can_unfuse(problem: Problem) -> bool:
     """With vectors, the stages' panels would take many times the memory of so small a matrix."""
-    return 32 < problem.n <= FUSED and not problem.vectors
+    return 32 < problem.n <= FUSED and not (problem.vectors or problem.dtype.is_complex)
 
 
 def _precisions(problem: Problem) -> tuple[Precision, ...]:

@@ -1,6 +1,7 @@
 """Sections that judge results."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import torch
 from targets.shared import Options, Rows, shape, shrunk
@@ -54,6 +55,11 @@ def memcheck_cases(options: Options) -> Rows:
             problem = Problem(device, dtype, len(families), n, vectors)
             solver = solver or Tridiagonal.default(problem)
             cases.append((solver, problem, solver.schedule(problem, hardware)))
+    for dtype, (kind, n) in product(
+        (torch.complex64, torch.complex128), [(Jacobi, 3), (Jacobi, 11), (Tridiagonal, 33)]
+    ):
+        problem = Problem(device, dtype, len(families), n)
+        cases.append((kind.default(problem), problem, kind.default(problem).schedule(problem, card)))
     problem = Problem(device, torch.float32, len(families), 1029, accuracy="fast")  # Large teams, and coarse matrices.
     solver = Tridiagonal.default(problem)
     cases.append((solver, problem, solver.schedule(problem, card)))

@@ -39,11 +39,12 @@ def routine(ticks, cost, sizes=None):
     return solve
 
 
-def test_the_random_suite_spans_its_ranges():
-    cases = SUITES["random"]
+@pytest.mark.parametrize(("is_complex", "count", "largest"), [(False, 30, 4096), (True, 20, 2048)])
+def test_the_random_suite_spans_its_ranges(is_complex, count, largest):
+    cases = [case for case in SUITES["random"] if case.dtype.is_complex == is_complex]
     problems = [problem for case in cases for problem in case.problems(CPU, "full")]
-    assert len(set(problems)) == 30
-    assert all(2 <= each.n <= 4096 and each.batch >= 1 and each.input_bytes <= 2e9 for each in problems)
+    assert len(set(problems)) == count
+    assert all(2 <= each.n <= largest and each.batch >= 1 and each.input_bytes <= 2e9 for each in problems)
     assert len({(each.dtype, each.vectors) for each in problems}) == 4
     assert {each.n % 2 for each in problems} == {0, 1}
 

@@ -278,7 +278,9 @@ def test_the_shipped_keys_cover_the_suites_first():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "regenerate_plans.py"))
     weights = script["weighted_problems"](CPU)
     keys = [Key.of(problem) for problem in weights]
-    assert 100 <= len(set(keys)) == len(keys) <= 250
+    assert len(set(keys)) == len(keys)
+    assert 100 <= sum(not problem.dtype.is_complex for problem in weights) <= 250
+    assert {problem.n for problem in weights if problem.dtype.is_complex} == {2, 4, 8, 16, 32, 64}
     assert list(weights.values()) == sorted(weights.values(), reverse=True)
     assert all(problem.input_bytes <= 2**30 for problem in weights)
     for case in (*SUITES["contest"], *SUITES["wide"], *SUITES["optimizer"]):
@@ -288,7 +290,7 @@ def test_the_shipped_keys_cover_the_suites_first():
 @pytest.mark.parametrize("folder", sorted(Store.shipped.glob("*/")), ids=lambda folder: folder.name)
 @settings(max_examples=400, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.floats(0, 13), st.floats(0, 1), st.sampled_from(["float32", "float64"]), st.booleans(), st.booleans())
-def test_every_shape_that_the_kernels_take_is_close_to_a_shipped_plan(folder, power, share, dtype, vectors, fast):
+def test_every_real_shape_that_the_kernels_take_has_a_close_plan(folder, power, share, dtype, vectors, fast):
     n, device = round(2**power), store.read(next(folder.glob("*.json"))).key.device
     batch = 1 << int(share * math.log2(2**34 / n**2))
     key = Key(device=device, dtype=dtype, n=n, batch=batch, vectors=vectors, accuracy="fast" if fast else "full")

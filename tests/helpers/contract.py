@@ -86,10 +86,10 @@ def assert_unaided(inputs, solution, limits=None):
     assert_solves(inputs, solution.values, solution.vectors, limits or promise(inputs.a.shape[-1], "full"))
 
 
-def launched(schedule, a, vectors=True):
-    """What the kernels alone make of the lower triangles, on a GPU."""
+def launched(schedule, a, vectors=True, upper=False):
+    """What the kernels alone make of the matrices, on a GPU."""
     from eigh_autotune.kernels.runtime.launcher import Launcher
 
     solution = outputs(a, vectors)
-    Launcher(schedule, a.device)(a, False, *solution)
+    Launcher(schedule, a.device)(a, upper, *solution)
     return solution

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -38,8 +39,17 @@ def interpreted_routines():
         yield lambda *arguments: process.submit(*arguments).result()
 
 
+@contextmanager
+def interpreted_solvers():
+    """The same, where the public functions prove and run the kernel solvers on the CPU."""
+    with new_process(_start_solvers) as process:
+        yield lambda *arguments: process.submit(*arguments).result()
+
+
 class Interpreted:
-    """Stands in for a `Launcher`. Memory is NaN wherever nothing has been written."""
+    """Stands in for a `Launcher`. Memory is NaN wherever nothing has been written, and no access may leave it."""
+
+    spans = ()  # The first address of each tensor of the running call, and the one past its end.
 
     def __init__(self, schedule):
         self.schedule = schedule
@@ -57,8 +67,15 @@ class Interpreted:
             if isinstance(argument, Buffer):
                 return workspace[argument.offset :].view(argument.dtype)
             given = parameters[argument.position] if isinstance(argument, Parameter) else argument
-            return given.detach() if isinstance(given, torch.Tensor) else given
+            if given is None:
+                given = torch.empty(1, dtype=argument.dtype)
+            if not isinstance(given, torch.Tensor):
+                return given
+            assert given.dtype == argument.dtype, "a GPU would take the address alone"
+            return torch.view_as_real(given.detach()) if given.is_complex() else given.detach()
 
+        dense = [workspace, *(each for each in parameters if isinstance(each, torch.Tensor))]
+        Interpreted.spans = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in dense]
         with np.errstate(all="ignore"):
             for launch in self.schedule.launches:
                 launch.kernel[launch.grid](*map(resolve, launch.arguments), **launch.settings)
@@ -72,6 +89,21 @@ def _start_routines():
     launching.runs_kernels = launching.has_kernels = lambda _: True
     launching.load_kernels = lambda schedule, device: Interpreted(schedule(HARDWARE))
     operator.TRIAL_BATCH = 1
+
+
+def _start_solvers():
+    _start()
+    from eigh_autotune.measure import gate
+    from eigh_autotune.solvers import base
+
+    os.environ["EIGH_AUTOTUNE_MODE"] = "replay"
+    gate.PROOF_ELEMENTS = 1
+    base.runs_kernels = base.KernelSolver.takes = lambda *_: True
+    base._schedule_for = lambda schedule, device: schedule(HARDWARE)
+    base.load_kernels = lambda schedule, device: Interpreted(schedule(HARDWARE))
+    zeros = torch.zeros
+    torch.zeros = lambda *shape, pin_memory=False, **options: zeros(*shape, **options)
+    torch.cuda.current_stream = lambda device: SimpleNamespace(synchronize=lambda: None)
 
 
 def _start():
@@ -92,10 +124,9 @@ def _start():
 
     coarse.ROUNDINGS = coarse.ROUNDINGS.value
 
-    # It broadcasts a comparison of scalars in the type of the operands, and Triton 3.9 then refuses that as a mask.
     load, store = memory.load, memory.store
-    memory.load = lambda pointers, mask, *rest: load(pointers, mask.astype(bool), *rest)
-    memory.store = lambda pointers, values, mask: store(pointers, values, mask.astype(bool))
+    memory.load = lambda pointers, mask, *rest: load(pointers, _within_bounds(pointers, mask), *rest)
+    memory.store = lambda pointers, values, mask: store(pointers, values, _within_bounds(pointers, mask))
 
     patch_tensor, patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
 
@@ -127,6 +158,15 @@ def _start():
         return launch(*arguments, **settings)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once_for_each_module, afresh
+
+
+def _within_bounds(pointers, mask):
+    mask = mask.astype(bool)  # A comparison of scalars is broadcast in their type, which Triton 3.9 refuses as a mask.
+    used = np.asarray(pointers)[mask]
+    if used.size and Interpreted.spans:
+        low, high = used.min(), used.max()
+        assert any(start <= low and high < end for start, end in Interpreted.spans), "an access is out of bounds"
+    return mask
 
 
 def _load_two(at):
@@ -164,7 +204,7 @@ def _checked(name, holds, x, claims):
 def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
     batch, n, _ = a.shape
     schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), HARDWARE)
-    values, rows = a.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
+    values, rows = a.real.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
     info = torch.full((batch,), 7, dtype=torch.int32)
     Interpreted(schedule)(a.contiguous(), int(upper), values, rows, info)
     assert vectors or (rows == 7).all(), "on a GPU, this is a write through a null pointer"

@@ -1,7 +1,6 @@
 """Solvers whose speed and accuracy a test dictates, and plans made without a search."""
 
 from datetime import UTC, datetime
-from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar, Literal
 
@@ -155,13 +154,16 @@ class Emulated(KernelSolver):
             if a.dim() == 2:
                 a, values, vectors = a[None], values[None], None if vectors is None else vectors[None]
             assert a.is_contiguous() and len(a) == size and (vectors is None or vectors.mT.is_contiguous())
+            assert not (a.is_conj() or a.is_neg()) and values.dtype == a.dtype.to_real()
+            assert vectors is None or vectors.dtype == a.dtype
             solution = Executor(Torch(), problem._replace(batch=size)).launch(a, upper)
             for target, source in zip((values, vectors, info[:size]), solution, strict=True):
                 if target is not None:
                     target.copy_(source)
             Emulated.after(a, values, vectors, info[:size])
 
-        run.empty, run.digest = partial(torch.empty_strided, dtype=problem.dtype), lambda: Emulated.code
+        run.empty = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+        run.digest = lambda: Emulated.code
         return run
 
 

@@ -27,6 +27,7 @@ FAMILIES = ("dense(0)", "dense(12)", "clustered", "scattered", "householder_rank
 CASES = [
     (Jacobi, 3, torch.float32, "full"),
     (Tridiagonal, 24, torch.float32, "full"),
+    (Tridiagonal, 24, torch.complex64, "full"),
     (Tridiagonal, 300, torch.float32, "fast"),
     (Tridiagonal, 300, torch.float64, "full"),
     (Tridiagonal, 1100, torch.float32, "full"),

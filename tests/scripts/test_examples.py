@@ -25,3 +25,8 @@ def test_training_cuts_the_loss(name):
 def test_normals_of_a_sphere_point_along_its_radius():
     [degrees] = figures("normals.py")
     assert degrees < 2
+
+
+def test_music_finds_the_sources():
+    [degrees] = figures("directions.py")
+    assert degrees < 0.3

@@ -4,6 +4,7 @@ A matrix is a tuple of [BLOCK] tensors, one per entry, so it lives in its thread
 packed by rows, and the vectors as a tuple of N tuples of N components. Registers cannot be indexed at run time, so
 every round rotates the same pairs of seats, (0, 1), (2, 3), ..., and then the indices change seats as the players of a
 round-robin tournament do. After a sweep every pair has met once and each index is back in its own seat.
+The diagonal is real in a complex matrix too.
 """
 
 # Triton builds tuples by concatenation alone, and their length is no part of a type here.
@@ -13,8 +14,8 @@ round-robin tournament do. After a sweep every pair has met once and each index 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import conjugate, is_complex, promoted, select, size, times
 from eigh_autotune.kernels.common.loads import load_one
-from eigh_autotune.kernels.common.numbers import magnitude
 from eigh_autotune.kernels.jacobi.rotation import excess, floor_at, outcome, publish, rotation, scaling, turn
 
 
@@ -30,21 +31,23 @@ def jacobi_thread(
     N: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTORS: tl.constexpr,
+    COMPLEX: tl.constexpr,
 ) -> None:
+    WORDS: tl.constexpr = N * N * (1 + COMPLEX)
     first = tl.program_id(0).to(tl.int64) * BLOCK
     count = tl.minimum(batch - first, BLOCK).to(tl.int32)
     thread = tl.arange(0, BLOCK)
     # Threads past the batch's end repeat its last matrix, and store nothing.
-    given = _load_triangle(matrices + first * (N * N) + tl.minimum(thread, count - 1) * (N * N), upper, N)
+    given = _load_triangle(matrices + first * WORDS + tl.minimum(thread, count - 1) * WORDS, upper, N, COMPLEX)
 
     coupled, largest_coupled, largest = _survey(given, N)
     down, up = scaling(largest_coupled)
     smallest = largest_coupled
     for i in tl.static_range(N):
-        smallest = tl.where(coupled[i], tl.minimum(smallest, magnitude(given[_at(i, i)])), smallest)
+        smallest = tl.where(coupled[i], tl.minimum(smallest, size(given[_at(i, i)])), smallest)
     floor = floor_at(smallest, largest, down)
     a = _scale(given, coupled, down, N)
-    basis = _identity(down, N)
+    basis = _identity(down, N, COMPLEX)
 
     unfinished = _exceeds(a, floor, N)
     while (sweeps > 0) & (tl.max(unfinished.to(tl.int32)) > 0):
@@ -64,8 +67,9 @@ def jacobi_thread(
     if VECTORS:
         components = ()
         for i in tl.static_range(N * N):
-            components += (basis[i // N][i % N] + 0.0,)
-        _store(vectors + first * (N * N), components, largest, count)
+            entry = basis[i // N][i % N]
+            components += (entry[0] + 0.0, entry[1] + 0.0) if COMPLEX else (entry + 0.0,)
+        _store(vectors + first * WORDS, components, largest, count)
 
 
 @triton.constexpr_function
@@ -92,26 +96,30 @@ def _halvings(length: int) -> int:
 
 
 @triton.jit
-def _load_triangle(matrix: tl.tensor, upper: tl.tensor, N: tl.constexpr) -> tl.tuple:
+def _load_triangle(matrix: tl.tensor, upper: tl.tensor, N: tl.constexpr, COMPLEX: tl.constexpr) -> tl.tuple:
     """A warp's matrices are adjacent, so the first loads bring in the cache lines that serve the rest."""
     a = ()
     for i in tl.static_range(N):
         for j in tl.static_range(i + 1):
-            a += (load_one(matrix + (i * N + j) - upper * ((i - j) * (N - 1))),)
+            at = matrix + (i * N + j) * (1 + COMPLEX) - upper * ((i - j) * (N - 1) * (1 + COMPLEX))
+            if COMPLEX and i != j:
+                a += ((load_one(at), load_one(at + 1) * (1 - 2 * upper)),)
+            else:
+                a += (load_one(at),)
     return a
 
 
 @triton.jit
 def _survey(a: tl.tuple, N: tl.constexpr) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Which rows are coupled, the largest magnitude in those, and the largest of all."""
-    zero = tl.zeros_like(magnitude(a[0]))
+    zero = tl.zeros_like(size(a[0]))
     coupled, largest_coupled, largest = (), zero, zero
     for i in tl.static_range(N):
         beside = zero
         for j in tl.static_range(N):
             if j != i:
-                beside = tl.maximum(beside, magnitude(a[_at(i, j)]))
-        row = tl.maximum(beside, magnitude(a[_at(i, i)]))
+                beside = tl.maximum(beside, size(a[_at(i, j)]))
+        row = tl.maximum(beside, size(a[_at(i, i)]))
         coupled += (beside != 0,)
         largest_coupled = tl.maximum(largest_coupled, tl.where(beside != 0, row, 0))
         largest = tl.maximum(largest, row)
@@ -124,18 +132,18 @@ def _scale(a: tl.tuple, coupled: tl.tuple, down: tl.tensor, N: tl.constexpr) -> 
     scaled = ()
     for i in tl.static_range(N):
         for j in tl.static_range(i):
-            scaled += (a[_at(i, j)] * down,)
+            scaled += (times(a[_at(i, j)], down),)
         scaled += (tl.where(coupled[i], a[_at(i, i)] * down, 0.0),)
     return scaled
 
 
 @triton.jit
-def _identity(like: tl.tensor, N: tl.constexpr) -> tl.tuple:
+def _identity(like: tl.tensor, N: tl.constexpr, COMPLEX: tl.constexpr) -> tl.tuple:
     basis = ()
     for i in tl.static_range(N):
         vector = ()
         for j in tl.static_range(N):
-            vector += (tl.full(like.shape, 1.0 if i == j else 0.0, like.dtype),)
+            vector += (promoted(tl.full(like.shape, 1.0 if i == j else 0.0, like.dtype), COMPLEX),)
         basis += (vector,)
     return basis
 
@@ -158,7 +166,7 @@ def _round(a: tl.tuple, basis: tl.tuple, floor: tl.tensor, N: tl.constexpr) -> t
     for i in tl.static_range(N):
         vectors += (basis[_successor(i, N)],)
         for j in tl.static_range(i + 1):
-            seated += (a[_at(_successor(i, N), _successor(j, N))],)
+            seated += (conjugate(a[_at(_successor(i, N), _successor(j, N))], _successor(i, N) < _successor(j, N)),)
     return seated, vectors
 
 
@@ -173,20 +181,20 @@ def _rotate(
         for j in tl.static_range(i + 1):
             entry = a[_at(i, j)]
             if i == Q and j == P:
-                entry = tl.zeros_like(entry)
+                entry = promoted(tl.zeros_like(first), is_complex(coupling))
             elif i == P and j == P:
                 entry -= move
             elif i == Q and j == Q:
                 entry += move
             elif i == P or j == P:
-                entry = turn(entry, a[_at(Q, i + j - P)], -sine, -half_tangent)
+                entry = turn(entry, a[_at(Q, i + j - P)], sine, half_tangent, NEGATIVE=True, CONJUGATE=i == P)
             elif i == Q or j == Q:
-                entry = turn(entry, a[_at(P, i + j - Q)], sine, half_tangent)
+                entry = turn(entry, a[_at(P, i + j - Q)], sine, half_tangent, CONJUGATE=j == Q)
             rotated += (entry,)
     left, right = (), ()
     for i in tl.static_range(N):
-        left += (turn(basis[P][i], basis[Q][i], -sine, -half_tangent),)
-        right += (turn(basis[Q][i], basis[P][i], sine, half_tangent),)
+        left += (turn(basis[P][i], basis[Q][i], sine, half_tangent, NEGATIVE=True),)
+        right += (turn(basis[Q][i], basis[P][i], sine, half_tangent, CONJUGATE=True),)
     return rotated, basis[:P] + (left, right) + basis[Q + 1 :]
 
 
@@ -207,8 +215,8 @@ def _exchange(swap: tl.tensor, left: tl.tuple, right: tl.tuple) -> tl.tuple:
     """left + right, or right + left where `swap` holds."""
     first, second = (), ()
     for i in tl.static_range(len(left)):
-        first += (tl.where(swap, right[i], left[i]),)
-        second += (tl.where(swap, left[i], right[i]),)
+        first += (select(swap, right[i], left[i]),)
+        second += (select(swap, left[i], right[i]),)
     return first + second
 
 

@@ -2,13 +2,29 @@
 
 A program holds BLOCK matrices as one [BLOCK, WIDTH, WIDTH] tile, zero past n, with the diagonal kept apart. In round k
 of a sweep, index i meets (k - i) mod n, so every pair meets once in n rounds. Columns are rotated by a shuffle between
-lanes, and rows as the columns of the transpose: J' A J = (A J)' J.
+lanes, and rows as the columns of the adjoint: J' A J = (A J)' J.
 """
 
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.common.numbers import magnitude
+from eigh_autotune.kernels.common.field import (
+    Number,
+    adjoint,
+    conjugate,
+    each,
+    expanded,
+    gathered,
+    load,
+    plus,
+    promoted,
+    real_part,
+    select,
+    size,
+    store,
+    summed,
+    times,
+)
 from eigh_autotune.kernels.jacobi.rotation import excess, floor_at, outcome, publish, rotation, scaling, turn
 
 # Sweeps before the floor rises to that of the largest entry. A wide, steeply graded indefinite matrix settles its
@@ -29,6 +45,7 @@ def jacobi_tile(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTORS: tl.constexpr,
+    COMPLEX: tl.constexpr,
 ) -> None:
     matrix = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     index = tl.arange(0, WIDTH)
@@ -36,21 +53,22 @@ def jacobi_tile(
     present = (matrix[:, None] < batch) & (index[None, :] < n)
     inside = present[:, None, :] & (row < n)
 
-    start = matrix[:, None] * n * n
+    STEP: tl.constexpr = 1 + COMPLEX
+    start = matrix[:, None] * n * n * STEP
     named = tl.where(upper != 0, row < column, row > column)
-    triangle = tl.load(matrices + start[:, :, None] + (row * n + column), inside & named, other=0.0)
-    given = tl.load(matrices + start + index[None, :] * (n + 1), present, other=0.0)
-    a = triangle + triangle.permute(0, 2, 1)
+    triangle = load(matrices + start[:, :, None] + (row * n + column) * STEP, inside & named, COMPLEX)
+    given = tl.load(matrices + start + index[None, :] * (n + 1) * STEP, present, other=0.0)
+    a = plus(triangle, adjoint(triangle))
 
-    beside = tl.max(magnitude(a), 1)
-    coupled, whole = beside != 0, tl.maximum(beside, magnitude(given))
+    beside = tl.max(size(a), 1)
+    coupled, whole = beside != 0, tl.maximum(beside, size(given))
     largest = tl.max(whole, 1)
     largest_coupled = tl.max(tl.where(coupled, whole, 0), 1)
     down, up = scaling(largest_coupled)
-    floor = floor_at(tl.min(tl.where(coupled, magnitude(given), largest_coupled[:, None]), 1), largest, down)
-    a *= down[:, None, None]
+    floor = floor_at(tl.min(tl.where(coupled, size(given), largest_coupled[:, None]), 1), largest, down)
+    a = times(a, down[:, None, None])
     diagonal = tl.where(coupled, given * down[:, None], 0.0)
-    basis = tl.broadcast_to((row == column).to(a.dtype), a.shape)
+    basis = promoted(tl.broadcast_to((row == column).to(down.dtype), inside.shape), COMPLEX)
 
     unfinished, done = _exceeds(a, diagonal, floor), 0
     while (done < sweeps) & (tl.max(unfinished.to(tl.int32)) > 0):
@@ -70,32 +88,38 @@ def jacobi_tile(
     tl.store(info + matrix, outcome(largest, unfinished), matrix < batch)
     tl.store(values + matrix[:, None] * n + rank, spectrum, present)
     if VECTORS:
-        tl.store(vectors + (start + rank * n)[:, None, :] + row, publish(basis + 0.0, largest[:, None, None]), inside)
+        targets = vectors + (start + rank * n * STEP)[:, None, :] + row * STEP
+        store(targets, each(_publish_vectors, basis, (largest,)), inside)
 
 
 @triton.jit
-def _exceeds(a: tl.tensor, diagonal: tl.tensor, floor: tl.tensor) -> tl.tensor:
+def _publish_vectors(basis: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    return publish(basis + 0.0, largest[:, None, None])
+
+
+@triton.jit
+def _exceeds(a: Number, diagonal: tl.tensor, floor: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(excess(diagonal[:, :, None], diagonal[:, None, :], a), 1), 1) > floor
 
 
 @triton.jit
 def _round(
-    a: tl.tensor, diagonal: tl.tensor, basis: tl.tensor, partner: tl.tensor, floor: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    a: Number, diagonal: tl.tensor, basis: Number, partner: tl.tensor, floor: tl.tensor
+) -> tuple[Number, tl.tensor, Number]:
     index = tl.arange(0, partner.shape[0])
     pivots = index[None, :, None] == partner[None, None, :]
     partners = tl.broadcast_to(partner[None, :], diagonal.shape)
     # Rounding leaves the tile slightly unsymmetric, and both lanes of a pair must find the very same angle.
-    coupling = tl.sum(tl.where(pivots, a, 0.0), 1)
-    coupling = 0.5 * (coupling + tl.gather(coupling, partners, 1))
+    coupling = summed(select(pivots, a, 0.0), 1)
+    coupling = times(0.5, plus(coupling, conjugate(gathered(coupling, partners, 1))))
     side = tl.where(index > partner, 1.0, -1.0)[None, :]
     opposite = tl.gather(diagonal, partners, 1)
     counts = excess(diagonal, opposite, coupling) > floor[:, None]
     move, sine, half_tangent = rotation(side * (diagonal - opposite), coupling, counts)
 
-    sine, half_tangent = (side * sine)[:, None, :], (side * half_tangent)[:, None, :]
-    columns = tl.broadcast_to(partner[None, None, :], a.shape)
-    a = tl.where(pivots, 0.0, a)
-    a = turn(a, tl.gather(a, columns, 2), sine, half_tangent).permute(0, 2, 1)
-    a = turn(a, tl.gather(a, columns, 2), sine, half_tangent)
-    return a, diagonal + side * move, turn(basis, tl.gather(basis, columns, 2), sine, half_tangent)
+    sine, half_tangent = expanded(times(side, sine), 1), expanded(times(side, half_tangent), 1)
+    columns = tl.broadcast_to(partner[None, None, :], real_part(a).shape)
+    a = select(pivots, 0.0, a)
+    a = adjoint(turn(a, gathered(a, columns, 2), sine, half_tangent))
+    a = turn(a, gathered(a, columns, 2), sine, half_tangent)
+    return a, diagonal + side * move, turn(basis, gathered(basis, columns, 2), sine, half_tangent)

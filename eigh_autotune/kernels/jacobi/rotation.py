@@ -9,6 +9,9 @@ rows, which gives a graded definite matrix each eigenvalue to a few eps of itsel
 (eps / 4)^2 times the square of the smallest diagonal entry of the input. Rounding that entry costs as much as any
 coupling below it, and it spares a singular matrix the sweeps that would diagonalise its rounding errors.
 
+A complex coupling b = A[q, p] gives its phase to the tangent, and so to the sine s. The vectors p and q become
+c p - s q and c q + conjugate(s) p.
+
 The rotation of a dropped coupling is exactly the identity. So a matrix that has converged keeps its bits while others
 in the same program go on, and a decoupled row keeps its one-hot vector.
 """
@@ -16,6 +19,7 @@ in the same program go on, and a decoupled row keeps its one-hot vector.
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import Number, conjugate, each, fma, inner, negative, select, times
 from eigh_autotune.kernels.common.numbers import by_width, divide, is_finite, scale_pair
 from eigh_autotune.kernels.common.parameters import FAILED, NOT_FINITE, SOLVED
 
@@ -48,29 +52,39 @@ def floor_at(entry: tl.tensor, largest: tl.tensor, down: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def excess(first: tl.tensor, second: tl.tensor, coupling: tl.tensor) -> tl.tensor:
+def excess(first: tl.tensor, second: tl.tensor, coupling: Number) -> tl.tensor:
     """What must be above the floor for a coupling to count. Exchanging the two diagonal entries changes no bit."""
-    return tl.fma(tl.abs(first * second), -_tolerance_squared(first.dtype), coupling * coupling)
+    return tl.fma(tl.abs(first * second), -_tolerance_squared(first.dtype), inner(coupling, coupling))
 
 
 @triton.jit
-def rotation(gap: tl.tensor, coupling: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def rotation(gap: tl.tensor, coupling: Number, counts: tl.tensor) -> tuple[tl.tensor, Number, Number]:
     """The move of A[q, q], the sine and the tangent of half the angle, for gap = A[q, q] - A[p, p].
 
     Those of p are the negatives. All are zero unless the coupling `counts`.
     """
     half = 0.5 * tl.abs(gap)
-    tangent = divide(coupling, half + tl.sqrt(tl.fma(half, half, coupling * coupling)))
-    tangent = tl.where(counts, tl.where(gap < 0, -tangent, tangent), 0.0)
-    cosine = tl.rsqrt(1.0 + tangent * tangent)
-    sine = tangent * cosine
-    return tangent * coupling, sine, divide(sine, 1.0 + cosine)
+    tangent = each(divide, coupling, (half + tl.sqrt(tl.fma(half, half, inner(coupling, coupling))),))
+    tangent = select(counts, select(gap < 0, negative(tangent), tangent), 0.0)
+    cosine = tl.rsqrt(1.0 + inner(tangent, tangent))
+    sine = times(tangent, cosine)
+    return inner(tangent, coupling), sine, each(divide, sine, (1.0 + cosine,))
 
 
 @triton.jit
-def turn(own: tl.tensor, partner: tl.tensor, sine: tl.tensor, half_tangent: tl.tensor) -> tl.tensor:
-    """cosine * own + sine * partner. The fused operations are spelled out so that every copy rounds alike."""
-    return tl.fma(sine, tl.fma(-half_tangent, own, partner), own)
+def turn(
+    own: Number,
+    partner: Number,
+    sine: Number,
+    half_tangent: Number,
+    NEGATIVE: tl.constexpr = False,
+    CONJUGATE: tl.constexpr = False,
+) -> Number:
+    """cosine * own + sine * partner, where the flags may change the sine."""
+    if NEGATIVE:
+        sine, half_tangent = negative(sine), negative(half_tangent)
+    sine, half_tangent = conjugate(sine, CONJUGATE), conjugate(half_tangent, not CONJUGATE)
+    return fma(sine, fma(negative(half_tangent), own, partner), own)
 
 
 @triton.jit

@@ -27,6 +27,8 @@ TYPE_NAMES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.complex64: "fp32",  # Kernels address the parts.
+    torch.complex128: "fp64",
     torch.int32: "i32",
     torch.int64: "i64",
 }

@@ -40,7 +40,7 @@ class Launcher:
 
         arguments = dict.fromkeys(argument for launch in schedule.launches for argument in launch.arguments)
         buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
-        self._index, self._dtype = device.index, schedule.real
+        self._index = device.index
         self._pointers = [parameter.position for parameter in schedule.parameters if parameter.dtype is not None]
         self._workspace = schedule.workspace
         self._offsets = [buffer.offset for buffer in buffers]
@@ -62,11 +62,11 @@ class Launcher:
         code = sorted(kernel.kernel for kernel in self._kernels.values())
         return hashlib.sha256(b"".join(code)).hexdigest()
 
-    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Device memory in half the host time of `torch.empty`, the way Inductor's generated code gets it."""
         if current_device() != self._index:
-            return torch.empty_strided(shape, strides, dtype=dtype or self._dtype, device=self._index)
-        return empty_strided_cuda(shape, strides, dtype or self._dtype)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self._index)
+        return empty_strided_cuda(shape, strides, dtype)
 
     def __call__(self, *given: Any) -> None:
         """Queues the launches on the device's current stream. Raises `KernelError` if the driver refuses one.

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import Number, select
 from eigh_autotune.kernels.common.numbers import by_width, is_finite, magnitude, scale_pair
 from eigh_autotune.kernels.common.parameters import NOT_FINITE, SOLVED
 from eigh_autotune.kernels.runtime.chain import follow
@@ -39,9 +40,27 @@ def read_tile(
 
 
 @triton.jit
-def entries(A: tl.tensor, upper: tl.tensor, n: tl.tensor, i: tl.tensor, j: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A tile of A[i, j] from the triangle that is read, or 0 where masked."""
-    at = A + tl.where((i < j) == (upper != 0), i * n + j, j * n + i)
+def entries(
+    A: tl.tensor,
+    upper: tl.tensor,
+    n: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    mask: tl.tensor,
+    COMPLEX: tl.constexpr = False,
+) -> Number:
+    """A tile of A[j, i] from the triangle that is read, or 0 where masked."""
+    is_mirrored = (i < j) == (upper != 0)
+    at = A + tl.where(is_mirrored, i * n + j, j * n + i) * (1 + COMPLEX)
+    if COMPLEX:
+        imaginary = _scattered(at + 1, mask & (i != j))
+        return _scattered(at, mask), tl.where(is_mirrored, -imaginary, imaginary)
+    else:
+        return _scattered(at, mask)
+
+
+@triton.jit
+def _scattered(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at.T, mask.T, 0.0).T if WARPS_RUN_DOWN else tl.load(at, mask, 0.0)
 
 
@@ -87,9 +106,9 @@ def store_values(
 
 
 @triton.jit
-def restored(vectors: tl.tensor, coupled: tl.tensor, own_row: tl.tensor, status: tl.tensor) -> tl.tensor:
+def restored(vectors: Number, coupled: tl.tensor, own_row: tl.tensor, status: tl.tensor) -> Number:
     """Exact zeros and ones wherever the vector or the entry belongs to a decoupled row."""
-    return tl.where(status == SOLVED, tl.where(coupled, vectors, tl.where(own_row, 1.0, 0.0)), float("nan"))
+    return select(status == SOLVED, select(coupled, vectors, tl.where(own_row, 1.0, 0.0)), float("nan"))
 
 
 @triton.jit

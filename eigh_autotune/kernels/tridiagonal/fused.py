@@ -2,12 +2,30 @@
 
 The steps are those of the other modules. The matrix stays in registers during the reduction, which also accumulates
 its reflectors into a basis; the merges' factors are then applied to that basis, so no back-transformation is left.
+The tile's rows are the matrix's columns. A complex matrix reduces to a tridiagonal one whose phases go to the basis.
 """
 
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.common.numbers import magnitude, scale_pair
+from eigh_autotune.kernels.common.field import (
+    Number,
+    conjugate,
+    expanded,
+    fma,
+    inner,
+    is_complex,
+    minus,
+    phase,
+    promoted,
+    real_part,
+    select,
+    size,
+    store,
+    summed,
+    times,
+)
+from eigh_autotune.kernels.common.numbers import scale_pair
 from eigh_autotune.kernels.common.parameters import Call
 from eigh_autotune.kernels.common.split import SCALE
 from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -27,29 +45,58 @@ def _add(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, z
 
 
 @triton.jit
-def _pick(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(chosen, x, 0.0), 0)
+def _column_sums(a: Number, b: Number, c: Number) -> tuple[Number, ...]:
+    if is_complex(a):
+        x, y = tl.reduce((a[0], b[0], c[0]), 0, _add), tl.reduce((a[1], b[1], c[1]), 0, _add)
+        return (x[0], y[0]), (x[1], y[1]), (x[2], y[2])
+    else:
+        return tl.reduce((a, b, c), 0, _add)
 
 
 @triton.jit
-def _reduce(m: tl.tensor, basis: tl.tensor, D: tl.tensor, E: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _pick(x: Number, chosen: tl.tensor) -> Number:
+    return summed(select(chosen, x, 0.0), 0)
+
+
+@triton.jit
+def _compose(a: tl.tensor, b: tl.tensor, x: tl.tensor, y: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return times((a, b), (x, y))
+
+
+@triton.jit
+def _made_real(e: tl.tuple, basis: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
+    """The moduli of the entries above the diagonal, and the basis in which they are those entries."""
+    unit = phase(e)
+    turns = phase(times(conjugate(tl.associative_scan(unit, 0, _compose)), unit))
+    return inner(unit, e), times(expanded(turns, 1), basis)
+
+
+@triton.jit
+def _reduce(m: Number, basis: Number, D: tl.tensor, E: tl.tensor, count: tl.tensor) -> Number:
     """Stores the tridiagonal matrix, and returns the rows of `basis` reflected."""
-    i = tl.arange(0, m.shape[0])
+    i = tl.arange(0, real_part(m).shape[0])
     row = _pick(m, i[:, None] == count - 1)
-    d, e = row, tl.zeros_like(row)
-    previous = tl.zeros_like(row)[:, None]
+    d = real_part(row)
+    e = promoted(tl.zeros_like(d), is_complex(m))
+    previous = expanded(e, 1)
     for k in range(count - 1, 0, -1):
         at_alpha = i == k - 1
-        x = tl.where(i < k - 1, row, 0.0)
+        x = select(i < k - 1, row, 0.0)
         # The basis lags one reflector behind, so that one exchange between warps serves all three sums. The last
         # reflector has an empty x and changes nothing.
-        y, a, weights = tl.reduce((m * x[:, None], m * at_alpha.to(m.dtype)[:, None], basis * previous), 0, _add)
-        basis -= previous * weights[None, :]
-        beta, step = reflector(_pick(row, at_alpha), tl.sum(x * x), tl.sum(x * y), tl.sum(x * a), _pick(a, at_alpha))
+        y, a, weights = _column_sums(
+            times(m, expanded(x, 1)), times(m, at_alpha.to(d.dtype)[:, None]), times(basis, previous)
+        )
+        basis = minus(basis, times(conjugate(previous), expanded(weights, 0)))
+        alpha, xx, xax = _pick(row, at_alpha), tl.sum(inner(x, x)), tl.sum(inner(x, y))
+        beta, step = reflector(alpha, xx, xax, summed(times(x, conjugate(a))), _pick(real_part(a), at_alpha))
         v, w, row = extend(step, x, y, a, at_alpha)
-        previous = v[:, None]
-        m = m + previous * w[None, :] + w[:, None] * v[None, :]
-        d, e = tl.where(at_alpha, row, d), tl.where(at_alpha, beta, e)
+        previous = expanded(v, 1)
+        m = fma(conjugate(previous), expanded(w, 0), m)
+        m = fma(conjugate(expanded(w, 1)), expanded(v, 0), m)
+        d, e = tl.where(at_alpha, real_part(row), d), select(at_alpha, beta, e)
+    if is_complex(m):
+        e, basis = _made_real(e, basis)
     tl.store(D + i, d)
     tl.store(E + i, e)
     return basis
@@ -67,25 +114,27 @@ def _solve_one(
     N: tl.constexpr,
     LEVELS: tl.constexpr,
     VECTORS: tl.constexpr,
+    COMPLEX: tl.constexpr,
 ) -> None:
     Kept, Table = reals(Order) + N, Order + LINES * N
     D, E, Coupling = Kept + N, Kept + 2 * N, Kept + 3 * N
     i = tl.arange(0, N)
     rows, columns = i[:, None], i[None, :]
 
-    m = entries(A, upper, n, rows, columns, (rows < n) & (columns < n))
-    diagonal = tl.load(A + i * (n + 1), i < n, 0.0)
-    position, count, status, largest = arrange(tl.max(tl.where(rows == columns, 0, magnitude(m)), 0), diagonal, i)
+    m = entries(A, upper, n, rows, columns, (rows < n) & (columns < n), COMPLEX)
+    diagonal = tl.load(A + i * (n + 1) * (1 + COMPLEX), i < n, 0.0)
+    position, count, status, largest = arrange(tl.max(tl.where(rows == columns, 0, size(m)), 0), diagonal, i)
     tl.store(Info, status)  # Early, so that the host can go on.
     if count < n:
         tl.store(Order + position, i)
         tl.store(Kept + position, diagonal)
         tl.debug_barrier()
         order = tl.load(Order + i).to(tl.int32)
-        m = entries(A, upper, n, order[:, None], order[None, :], (rows < count) & (columns < count))
+        m = entries(A, upper, n, order[:, None], order[None, :], (rows < count) & (columns < count), COMPLEX)
 
     own_row = rows == position[None, :]
-    basis = _reduce(m * scale_pair(largest)[0], tl.where(own_row, SCALE, 0.0).to(m.dtype), D, E, count)
+    m = times(m, scale_pair(largest)[0])
+    basis = _reduce(m, promoted(tl.where(own_row, SCALE, 0.0).to(diagonal.dtype), COMPLEX), D, E, count)
     tl.debug_barrier()
     centre, step = tear(Table, Coupling, D, E, N, i, count)
     tl.debug_barrier()
@@ -93,9 +142,9 @@ def _solve_one(
     scaled = centre + step * tl.load(Table + (LEVELS * FIELDS + VALUE) * N + i).to(tl.float64)
     place = store_values(Values, Kept, scaled, i, n, count, status, largest)
     if VECTORS:
-        vectors = apply_levels(Table, N, i, basis, 0, LEVELS) * (1.0 / SCALE)
+        vectors = times(apply_levels(Table, N, i, basis, 0, LEVELS), 1.0 / SCALE)
         vectors = restored(vectors, (rows < count) & (position < count)[None, :], own_row, status)
-        tl.store(Vectors + (place[:, None] * n + columns), vectors, (rows < n) & (columns < n))
+        store(Vectors + (place[:, None] * n + columns) * (1 + COMPLEX), vectors, (rows < n) & (columns < n))
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
@@ -111,28 +160,32 @@ def _solve(
     N: tl.constexpr,
     LEVELS: tl.constexpr,
     VECTORS: tl.constexpr,
+    COMPLEX: tl.constexpr,
 ) -> None:
     Scratch += tl.program_id(0).to(tl.int64) * (LINES + (LEVELS + 1) * FIELDS) * N
     for b in tl.range(tl.program_id(0), batch, tl.num_programs(0), num_stages=1, disable_licm=True):
         at = b * n
-        _solve_one(Matrices + at * n, upper, Values + at, Vectors + at * n, Info + b, Scratch, n, N, LEVELS, VECTORS)
+        start = at * n * (1 + COMPLEX)
+        arrays = Matrices + start, upper, Values + at, Vectors + start, Info + b, Scratch
+        _solve_one(*arrays, n, N, LEVELS, VECTORS, COMPLEX)
         tl.debug_barrier()
 
 
-def solve_fused(schedule: Schedule, size: int, n: int, vectors: bool, warps: int) -> None:
+def solve_fused(schedule: Schedule, batch: int, n: int, vectors: bool, warps: int) -> None:
     padded = max(16, triton.next_power_of_2(n))  # Tensor cores take nothing smaller.
     top = levels(padded)
     words = (LINES.value + (top + 1) * FIELDS.value) * padded
     # Padding makes the scratch of a tiny matrix many times its size, so programs take several matrices in turn.
-    programs = min(size, max(size * n**3 // 16**3, n * schedule.hardware.processors, 1))
+    programs = min(batch, max(batch * n**3 // 16**3, n * schedule.hardware.processors, 1))
     schedule.launch(
         _solve,
         programs,
         *Call.declare(schedule),
-        *(schedule.reserve(schedule.word, programs, words), size, n),
+        *(schedule.reserve(schedule.word, programs, words), batch, n),
         N=padded,
         LEVELS=top,
         VECTORS=vectors,
+        COMPLEX=schedule.storage.is_complex,
         num_warps=schedule.product_warps(warps),
         maxnreg=REGISTERS.get(padded * schedule.storage.itemsize * warps),
     )

@@ -4,11 +4,24 @@ Rows are eliminated from the last one up. At row k, let alpha be its subdiagonal
 and a the row above. The reflector H = I - v v' has v = scale (x + (alpha - beta) e), with e the unit vector at
 alpha, so A v = scale (A x + (alpha - beta) a). A x, x'x and x'A x do not depend on beta or scale: one pass over the
 matrix and one exchange serve a whole step. Then H A H = A + v w' + w v', with w = (v'A v / 2) v - A v.
+
+For a complex matrix, x and a are columns, and ' conjugates. H is Hermitian, and beta is opposite in phase to alpha.
 """
 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import (
+    Number,
+    conjugate,
+    inner,
+    is_complex,
+    minus,
+    phase,
+    plus,
+    select,
+    times,
+)
 from eigh_autotune.kernels.common.numbers import inverse_root
 
 # Entries are scaled to about 1. An x'x below this is far under rounding error, and x is dropped. Reflecting such noise
@@ -18,27 +31,23 @@ NEGLIGIBLE_FP64 = tl.constexpr(2.0**-116)
 
 
 @triton.jit
-def reflector(
-    alpha: tl.tensor, xx: tl.tensor, xax: tl.tensor, ax: tl.tensor, corner: tl.tensor
-) -> tuple[tl.tensor, tl.tuple]:
+def reflector(alpha: Number, xx: tl.tensor, xax: tl.tensor, ax: Number, corner: tl.tensor) -> tuple[Number, tl.tuple]:
     """The new subdiagonal entry beta, and what `extend` needs. `ax` is a'x, and `corner` a's diagonal entry."""
     live = xx > (NEGLIGIBLE_FP64 if xx.dtype == tl.float64 else NEGLIGIBLE)
-    norm = tl.sqrt(alpha * alpha + xx)
-    beta = tl.where(alpha < 0, norm, -norm)
-    gamma = alpha - beta
-    scale = tl.where(live, inverse_root(0.5 * (gamma * gamma + xx)), 0.0)  # v'v = 2 whatever the error in beta.
-    v_last = gamma * scale
-    av_last = ax * scale + v_last * corner
-    half = 0.5 * ((xax * scale + v_last * ax) * scale + v_last * av_last)
-    return tl.where(live, beta, alpha), (scale, half, v_last, half * v_last - av_last)
+    norm = tl.sqrt(inner(alpha, alpha) + xx)
+    beta = times(phase(alpha), -norm) if is_complex(alpha) else tl.where(alpha < 0, norm, -norm)
+    gamma = minus(alpha, beta)
+    scale = tl.where(live, inverse_root(0.5 * (inner(gamma, gamma) + xx)), 0.0)  # v'v = 2 whatever the error in beta.
+    v_last = times(gamma, scale)
+    av_last = plus(times(ax, scale), times(v_last, corner))
+    half = 0.5 * ((xax * scale + inner(v_last, ax)) * scale + inner(v_last, av_last))
+    return select(live, beta, alpha), (scale, half, v_last, minus(times(half, v_last), av_last))
 
 
 @triton.jit
-def extend(
-    step: tl.tuple, x: tl.tensor, y: tl.tensor, a: tl.tensor, at_alpha: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def extend(step: tl.tuple, x: Number, y: Number, a: Number, at_alpha: tl.tensor) -> tuple[Number, Number, Number]:
     """Entries of v, of w and of the updated row a, from the same entries of x, y = A x and a."""
     scale, half, v_last, w_last = step
-    v = tl.where(at_alpha, v_last, x * scale)
-    w = half * v - (y * scale + v_last * a)
-    return v, w, a + v_last * w + w_last * v
+    v = select(at_alpha, v_last, times(x, scale))
+    w = minus(times(half, v), plus(times(y, scale), times(v_last, a)))
+    return v, w, plus(plus(a, times(conjugate(v_last), w)), times(conjugate(w_last), v))

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import Number, each
 from eigh_autotune.kernels.common.numbers import divide, real_type, word_type
 from eigh_autotune.kernels.common.split import (
     SCALE,
@@ -57,15 +58,20 @@ def factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) -
 
 
 @triton.jit
+def _combined(vectors: tl.tensor, factor: tl.tuple) -> tl.tensor:
+    return product(factor, split(vectors))
+
+
+@triton.jit
 def apply_levels(
-    Table: tl.tensor, N: tl.tensor, k: tl.tensor, vectors: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr
-) -> tl.tensor:
+    Table: tl.tensor, N: tl.tensor, k: tl.tensor, vectors: Number, FIRST: tl.constexpr, END: tl.constexpr
+) -> Number:
     """Takes a basis for the rows k, one vector in each row of `vectors`, to the eigenvectors of their group."""
     for level in tl.range(FIRST, END, num_stages=1):
         Level = Table + level * FIELDS * N
         same_group = (k.expand_dims(-1) ^ k.expand_dims(-2)) >> level < 2
         factor = tl.where(same_group, factor_tile(Level, N, load_roots(Level, N, k), k), 0.0)
-        vectors = product(split(factor), split(vectors))
+        vectors = each(_combined, vectors, (split(factor),))
     return vectors
 
 
