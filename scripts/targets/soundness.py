@@ -59,7 +59,8 @@ def memcheck_cases(options: Options) -> Rows:
         (torch.complex64, torch.complex128), [(Jacobi, 3), (Jacobi, 11), (Tridiagonal, 33)]
     ):
         problem = Problem(device, dtype, len(families), n)
-        cases.append((kind.default(problem), problem, kind.default(problem).schedule(problem, card)))
+        solver = kind.default(problem)
+        cases.append((solver, problem, solver.schedule(problem, card)))
     problem = Problem(device, torch.float32, len(families), 1029, accuracy="fast")  # Large teams, and coarse matrices.
     solver = Tridiagonal.default(problem)
     cases.append((solver, problem, solver.schedule(problem, card)))

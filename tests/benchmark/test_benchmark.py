@@ -25,11 +25,6 @@ def ticks(monkeypatch):
     return now
 
 
-@pytest.fixture(autouse=True)
-def few_repeats(monkeypatch):
-    monkeypatch.setattr(clock, "ALLOWANCE", 0.005)
-
-
 def routine(ticks, cost, sizes=None):
     def solve(a):
         ticks[0] += cost(len(a))

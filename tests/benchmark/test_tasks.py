@@ -7,14 +7,8 @@ from interface import replay  # noqa: F401
 import eigh_autotune
 from eigh_autotune.benchmark import run
 from eigh_autotune.benchmark.suites import SUITES, Shape
-from eigh_autotune.measure import clock
 
 CASES = {case.task: case._replace(shapes=(Shape(3, 20),)) for case in SUITES["functions"]}
-
-
-@pytest.fixture(autouse=True)
-def few_repeats(monkeypatch):
-    monkeypatch.setattr(clock, "ALLOWANCE", 0.005)
 
 
 @pytest.mark.parametrize("task", CASES)

@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -32,17 +31,19 @@ def interpreter():
         yield lambda *arguments, **options: process.submit(_interpret, *arguments, **options).result()
 
 
-@contextmanager
 def interpreted_routines():
     """Gives a function that calls its first argument with the others, where routines run their kernels on the CPU."""
-    with new_process(_start_routines) as process:
-        yield lambda *arguments: process.submit(*arguments).result()
+    return _elsewhere(_start_routines)
+
+
+def interpreted_solvers():
+    """The same, where the public functions prove and run the kernel solvers on the CPU."""
+    return _elsewhere(_start_solvers)
 
 
 @contextmanager
-def interpreted_solvers():
-    """The same, where the public functions prove and run the kernel solvers on the CPU."""
-    with new_process(_start_solvers) as process:
+def _elsewhere(start):
+    with new_process(start) as process:
         yield lambda *arguments: process.submit(*arguments).result()
 
 
@@ -93,6 +94,8 @@ def _start_routines():
 
 def _start_solvers():
     _start()
+    from stand_ins import wait_without_a_card
+
     from eigh_autotune.measure import gate
     from eigh_autotune.solvers import base
 
@@ -101,9 +104,7 @@ def _start_solvers():
     base.runs_kernels = base.KernelSolver.takes = lambda *_: True
     base._schedule_for = lambda schedule, device: schedule(HARDWARE)
     base.load_kernels = lambda schedule, device: Interpreted(schedule(HARDWARE))
-    zeros = torch.zeros
-    torch.zeros = lambda *shape, pin_memory=False, **options: zeros(*shape, **options)
-    torch.cuda.current_stream = lambda device: SimpleNamespace(synchronize=lambda: None)
+    wait_without_a_card(setattr)
 
 
 def _start():

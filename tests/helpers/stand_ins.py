@@ -169,11 +169,16 @@ class Emulated(KernelSolver):
 
 def emulate_kernels(monkeypatch, after):
     """`after(a, values, vectors, info)` ends each launch, and may spoil it."""
-    zeros = torch.zeros
     monkeypatch.setattr(Emulated, "after", after)
-    monkeypatch.setattr(runners, "_host_info", runners._HostInfo())
-    monkeypatch.setattr(torch, "zeros", lambda *shape, pin_memory=False, **options: zeros(*shape, **options))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None))
+    wait_without_a_card(monkeypatch.setattr)
+
+
+def wait_without_a_card(replace):
+    """Stands in for the pinned memory and the stream of a `KernelRunner`. `replace` is like `setattr`."""
+    zeros = torch.zeros
+    replace(runners, "_host_info", runners._HostInfo())
+    replace(torch, "zeros", lambda *shape, pin_memory=False, **options: zeros(*shape, **options))
+    replace(torch.cuda, "current_stream", lambda device: SimpleNamespace(synchronize=lambda: None))
 
 
 class ModelBench:
