@@ -1,4 +1,4 @@
-"""The derivatives that have the form Q M Q'. Each is one launch for small matrices."""
+"""The derivatives that have the form Q M Q', for orthonormal Q. Each is one launch for small matrices."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from eigh_autotune.algebra.products import hermitian_part
 from eigh_autotune.execution.executor import is_capturing
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.routines.base import Work
-from eigh_autotune.routines.operator import Multiply, Operation
+from eigh_autotune.routines.operator import Multiply, Operation, like_vectors
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -43,7 +43,7 @@ class FunctionDerivative(Operation):
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, x, w = noise[:3]
         w = (4 * w).round() / 4  # Many ties.
-        return q, x, w, w.double().sin(), w.double().cos(), w.double().sin()
+        return like_vectors(q), x, w, w.double().sin(), w.double().cos(), w.double().sin()
 
 
 def differences(w: Tensor, f: Tensor, slope: Tensor, size: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class EighAdjoint(Operation):
 
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, to_q, w, to_w = noise
-        return q, to_q, (1 + w.abs()).cumsum(-1), to_w
+        return like_vectors(q), to_q, (1 + w.abs()).cumsum(-1), to_w
 
 
 def check_phase_invariance(projected: Tensor) -> None:

@@ -133,6 +133,11 @@ class Operation(Routine):
         return None if error <= LIMIT else f"{self.name}: error {error:.3g} exceeds {LIMIT}"
 
 
+def like_vectors(noise: Tensor) -> Tensor:
+    """Columns of unit length, since kernels rely on the range of eigenvectors."""
+    return noise / noise.norm(dim=-2, keepdim=True)
+
+
 def _times(a: Tensor, b: Tensor) -> Tensor:
     """For small batches, `matmul` spends half its time on its way to `bmm`."""
     return a.bmm(b) if a.dim() == b.dim() == 3 and a.shape[0] == b.shape[0] else a.matmul(b)

@@ -9,7 +9,7 @@ from torch import Tensor
 from eigh_autotune.algebra.products import hermitian_part
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.routines.base import Shape, Work
-from eigh_autotune.routines.operator import Multiply, Operation, outside_autograd
+from eigh_autotune.routines.operator import Multiply, Operation, like_vectors, outside_autograd
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -70,7 +70,7 @@ class _Factors(torch_internals.SingleLevelFunction):
 
 
 class Assembly(Operation):
-    """Q diag(f) Q', for real f. It is exactly Hermitian if the option says so, and on our kernels."""
+    """Q diag(f) Q', for orthonormal Q and real f. It is exactly Hermitian if the option says so, and on our kernels."""
 
     name, ranks = "assembly", (2, 1)
 
@@ -83,10 +83,12 @@ class Assembly(Operation):
         return shapes[0][0], shapes[0][0]
 
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
-        from eigh_autotune.kernels.dense.product import product
+        from eigh_autotune.kernels.dense.product import assemble
 
-        q, f, out = arrays
-        product(schedule, work.batch, q, q.T, out, symmetric=True, f=f)
+        assemble(schedule, work.batch, *arrays)
+
+    def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
+        return like_vectors(noise[0]), noise[1]
 
 
 matmul, assembly = Product(), Assembly()

@@ -24,7 +24,8 @@ from eigh_autotune.foundation import log
 from eigh_autotune.foundation.failures import Failure, KernelError
 from eigh_autotune.kernels.runtime import cards
 from eigh_autotune.routines import launching
-from eigh_autotune.routines.products import Assembly, Product, matmul
+from eigh_autotune.routines.derivatives import eigh_adjoint, function_derivative
+from eigh_autotune.routines.products import Assembly, Product, assembly, matmul
 
 pytest.importorskip("triton")
 
@@ -191,6 +192,44 @@ def check_decoupled_rows(device):
 
 def test_huge_values_of_decoupled_rows_cost_the_others_nothing(run):
     run(check_decoupled_rows)
+
+
+def check_blocks(device, n, scales, p):
+    """Each diagonal block of A^p, and of its gradient, against its own size. The first block ends inside a tile."""
+    sizes = 40, n - 40
+    q = torch.block_diag(*(torch.linalg.eigh(hermitian(size))[1] for size in sizes))
+    w = torch.cat([scale * torch.linspace(1, 2, size) for scale, size in zip(scales, sizes, strict=True)])
+    x, lines = gaussian(n, n), (widen(w) ** p, p * widen(w) ** (p - 1), widen(w) ** p)
+    separate = torch.block_diag(x[:40, :40], x[40:, 40:]) * w.sqrt()[:, None] * w.sqrt()
+    for routine, arguments in (
+        (assembly, (q, w**p)),
+        (function_derivative, (q, x, w, *lines)),
+        (function_derivative, (q, separate, w, *lines)),
+    ):
+        ours = routine(*(each.to(device) for each in arguments))
+        exact = routine.in_torch(torch.matmul, 0, *map(widen, arguments))
+        for block in slice(40), slice(40, None):
+            assert distance(ours[block, block], exact[block, block]) < 30 * EPS
+
+
+@pytest.mark.parametrize("n", [100, 150])
+@pytest.mark.parametrize(("scales", "p"), [((1e-6, 1e6), 0.5), ((1, 1e12), -0.25), ((1e-36, 1e34), 1)])
+def test_blocks_of_any_scale_keep_their_own_accuracy(run, n, scales, p):
+    run(check_blocks, n, scales, p)
+
+
+def check_special_values(device, n):
+    q, w = torch.linalg.eigh(hermitian(n))[1].to(device), torch.arange(1.0, n + 1, device=device)
+    f, x = torch.zeros(3, n, device=device), torch.zeros(3, n, n, device=device)
+    f[0, -1] = x[0, -1, 0] = torch.nan
+    f[1, -1] = x[1, -1, 0] = torch.inf
+    for result in assembly(q, f), eigh_adjoint(q, x, w, torch.zeros_like(w)):
+        assert not result[:2].isfinite().any() and not result[2].any()
+
+
+@pytest.mark.parametrize("n", [100, 200])
+def test_nan_and_inf_reach_the_result_and_zeros_give_zeros(run, n):
+    run(check_special_values, n)
 
 
 def check_transforms(device):

@@ -17,7 +17,7 @@ def _pair(Line: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tuple[tl
 
 
 @triton.jit
-def _differences(Lines: tl.tuple, start: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
+def differences(Lines: tl.tuple, start: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor) -> tl.tensor:
     """The divided differences of f. The lines are w, and in fp64 f, its slope and the size of its rounding."""
     w_i, w_j = _pair(Lines[0] + start, i, j, n)
     f_i, f_j = _pair(Lines[1] + start, i, j, n)
@@ -47,9 +47,14 @@ def middle(
     n: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of M, from those of Q' X Q or Q' X and of its transpose. The matrix's lines begin at `start`."""
+    """A tile of M, from those of Q' X Q or Q' X and of its transpose. The matrix's lines begin at `start`.
+
+    The FORM "mean" is the symmetric part alone.
+    """
     if FORM == "eigh":
         both = _over_gaps(0.5 * x - 0.5 * mirror, Lines, start, i, j, n)
     else:
-        both = (0.5 * x + 0.5 * mirror) * _differences(Lines, start, i, j, n)
+        both = 0.5 * x + 0.5 * mirror
+        if FORM == "function":
+            both *= differences(Lines, start, i, j, n)
     return tl.where((i < n) & (j < n), both, 0.0)

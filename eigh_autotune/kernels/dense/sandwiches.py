@@ -4,8 +4,9 @@
     "function"     Q middle(Q' X Q) Q'       `middle.py` has both rules
     "eigh"         Q middle(Q' X) Q'
 
-A matrix that fits a tile takes one launch. A larger one takes a launch for each product, and one for X's other triangle
-or the middle. They pass their results back and forth between the output and one array of workspace.
+A matrix that fits a tile takes one launch. A larger one takes a launch for each product, and others to prepare factors.
+In the last two forms Q must be orthonormal: above WIDEST they multiply fp16 parts (`parts.py`), and beyond one tile
+they keep three padded arrays of workspace. A congruence keeps one.
 """
 
 from typing import Literal
@@ -14,8 +15,10 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.common.numbers import tile_position
-from eigh_autotune.kernels.dense.middle import middle
-from eigh_autotune.kernels.dense.product import product
+from eigh_autotune.kernels.common.split import SCALE, split, transposed
+from eigh_autotune.kernels.dense.middle import differences, middle
+from eigh_autotune.kernels.dense.parts import Parts, split_factors, store_left, times_vectors
+from eigh_autotune.kernels.dense.product import InParts, product
 from eigh_autotune.kernels.dense.tiles import (
     WIDEST,
     Matrices,
@@ -32,7 +35,9 @@ from eigh_autotune.kernels.dense.tiles import (
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Parameter, Schedule
 
-MIRRORED = 32  # The width of a tile in the launch that is no product.
+MIRRORED = 32  # The width of a tile in the launch that fills in X's other triangle.
+WIDEST_IN_PARTS = tl.constexpr(128)  # Q's fp16 parts take half the room of TF32's, so a wide tile holds a whole matrix.
+STRIP = tl.constexpr(32)  # Rows of such a tile whose divided differences are found at once.
 
 Form = Literal["congruence", "function", "eigh"]
 
@@ -62,13 +67,29 @@ def _whole(
     b = b.to(tl.int64)
     q, X = load_tile(Q + b * q_step, i, j, n, n, Q_BY_COLUMNS), X + b * x_step
     x = load_mirrored(X, i, j, n, upper) if FORM == "congruence" else load_tile(X, i, j, n, n, X_BY_COLUMNS)
-    x = multiply(flip(q), x)
-    if FORM != "eigh":
-        x = multiply(x, q)
-    if FORM != "congruence":
-        x = middle(x, flip(x), (W, F, Slope, Size), b * n, i, j, n, FORM)
-        x = multiply(multiply(q, x), flip(q))
-    store_tile(Out + b * n * n, i, j, n, n, tl.where(i <= j, x, flip(x)))
+    lines, Out = (W, F, Slope, Size), Out + b * n * n
+    if WIDTH == WIDEST_IN_PARTS:
+        if FORM == "function":  # A whole tile's fp64 lines would spill, so the differences wait in the output.
+            for top in range(0, n, STRIP):
+                rows = top + tl.arange(0, STRIP)[:, None]
+                store_tile(Out, rows, j, n, n, differences(lines, b * n, rows, j, n))
+            tl.debug_barrier()
+        vectors = split(q * SCALE)
+        x = times_vectors(x.T, vectors).T
+        if FORM == "function":
+            x = times_vectors(x, vectors)
+            x = middle(x, x.T, lines, b * n, i, j, n, "mean") * load_tile(Out, i, j, n, n)
+        else:
+            x = middle(x, x.T, lines, b * n, i, j, n, FORM)
+        x = times_vectors(times_vectors(x, transposed(vectors)).T, transposed(vectors))
+    else:
+        x = multiply(flip(q), x)
+        if FORM != "eigh":
+            x = multiply(x, q)
+        if FORM != "congruence":
+            x = middle(x, flip(x), lines, b * n, i, j, n, FORM)
+            x = multiply(multiply(q, x), flip(q))
+    store_tile(Out, i, j, n, n, tl.where(i <= j, x, flip(x)))
 
 
 @triton.jit(do_not_specialize=["upper", "tiles"])
@@ -77,6 +98,8 @@ def _symmetrise(
     x_step: tl.tensor,
     upper: tl.tensor,
     Out: tl.tensor,
+    Scales: tl.tensor,
+    side: tl.tensor,
     W: tl.tensor,
     F: tl.tensor,
     Slope: tl.tensor,
@@ -87,15 +110,60 @@ def _symmetrise(
     WIDTH: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
+    """Mirrors a congruence's X in fp32. For any other FORM, writes the middle as a left factor."""
     follow(CHAINED)
     b, k = (tl.program_id(0) // tiles).to(tl.int64), tl.arange(0, WIDTH)
     across, down = tile_position(tl.program_id(0) % tiles)
-    X, i, j = X + b * x_step, down * WIDTH + k[:, None], across * WIDTH + k[None, :]
+    top, edge = down * WIDTH, across * WIDTH
+    X, i, j = X + b * x_step, top + k[:, None], edge + k[None, :]
     if FORM == "congruence":
-        x = load_mirrored(X, i, j, n, upper)
+        store_mirrored(Out + b * n * n, i, j, n, load_mirrored(X, i, j, n, upper), down == across)
     else:
         x = middle(load_tile(X, i, j, n, n), load_tile(X, j, i, n, n), (W, F, Slope, Size), b * n, i, j, n, FORM)
-    store_mirrored(Out + b * n * n, i, j, n, x, down == across)
+        store_left(Out, Scales, b, top, edge, side, x, WIDTH)
+        if down != across:
+            store_left(Out, Scales, b, edge, top, side, x.T, WIDTH)
+
+
+def _four(lines: tuple[Parameter, ...]) -> list[Parameter | int]:
+    return [*lines, *[0] * (4 - len(lines))]
+
+
+def _symmetric(
+    schedule: Schedule,
+    batch: int,
+    form: Form | Literal["mean"],
+    x: Matrices,
+    out: Matrices | Parts,
+    lines: tuple[Parameter, ...] = (),
+    triangle: int = 0,
+) -> None:
+    scales, side, width = (out.scales, out.side, out.depth) if isinstance(out, Parts) else (0, 0, MIRRORED)
+    across = triton.cdiv(side or x.rows, width)
+    tiles = across * (across + 1) // 2
+    arguments = (x.data, x.step, triangle, out.data, scales, side, *_four(lines), x.rows, tiles)
+    schedule.launch(_symmetrise, batch * tiles, *arguments, FORM=form, WIDTH=width, num_warps=width // 8)
+
+
+def _in_parts(
+    schedule: Schedule, batch: int, form: Form, q: Matrices, x: Matrices, out: Matrices, lines: tuple[Parameter, ...]
+) -> None:
+    parts = InParts(schedule, batch, q.rows)
+    vectors, left, between = parts.reserve(scaled=False), parts.reserve(), parts.reserve()
+    split_factors(schedule, batch, q, right=vectors)
+
+    def on_both_sides(right: Parts) -> None:
+        parts.product(left, right, between.T)
+        parts.product(between, right, out, symmetric=True)
+
+    if form == "function":
+        _symmetric(schedule, batch, "mean", x, left)
+        on_both_sides(vectors)
+    else:
+        split_factors(schedule, batch, x.T, left)
+        parts.product(left, vectors, out.T)
+    _symmetric(schedule, batch, form, out, left, lines)
+    on_both_sides(vectors.T)
 
 
 def sandwich(
@@ -109,29 +177,18 @@ def sandwich(
     upper: bool = False,
 ) -> None:
     """`lines` are those that the form's middle takes."""
-    four: list[Parameter | int] = [*lines, *[0] * (4 - len(lines))]
     n, triangle = q.rows, int(upper != x.by_columns)
     if form != "eigh" and not x.by_columns:  # Its transpose will do, and tensor cores read a second factor by columns.
         x = x.T
-    if n <= WIDEST:
-        settings = whole(n)
-        arguments = (q.data, q.step, x.data, x.step, triangle, out.data, *four, n, batch)
+    if n <= (WIDEST_IN_PARTS.value if form != "congruence" and schedule.hardware.wide_tiles else WIDEST):
+        settings = whole(n) if n <= WIDEST else {"WIDTH": WIDEST_IN_PARTS.value, "num_warps": 8}
+        arguments = (q.data, q.step, x.data, x.step, triangle, out.data, *_four(lines), n, batch)
         layouts = {"Q_BY_COLUMNS": q.by_columns, "X_BY_COLUMNS": x.by_columns}
         schedule.launch(_whole, programs(batch, settings["WIDTH"]), *arguments, FORM=form, **layouts, **settings)
-        return
-
-    between, across = Matrices.reserve(schedule, batch, n), triton.cdiv(n, MIRRORED)
-    if form == "function":
-        product(schedule, batch, q.T, x, out)
-        x = out.T
-    if form == "congruence":
-        q = q.T
+    elif form == "congruence":
+        between = Matrices.reserve(schedule, batch, n)
+        _symmetric(schedule, batch, form, x, out, triangle=triangle)
+        product(schedule, batch, q.T, out.T, between)
+        product(schedule, batch, q.T, between.T, out, symmetric=True)
     else:
-        product(schedule, batch, q.T, x, between)
-        x = between
-    tiles = across * (across + 1) // 2
-    schedule.launch(
-        _symmetrise, batch * tiles, x.data, x.step, triangle, out.data, *four, n, tiles, FORM=form, WIDTH=MIRRORED
-    )
-    product(schedule, batch, q, out.T, between)
-    product(schedule, batch, q, between.T, out, symmetric=True)
+        _in_parts(schedule, batch, form, q, x, out, lines)

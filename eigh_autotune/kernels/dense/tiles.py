@@ -118,8 +118,11 @@ def store_mirrored(
 ) -> None:
     """Makes an exactly symmetric matrix from the tiles of an upper triangle. No entry of `x` below that is used."""
     if on_diagonal:
-        tl.store(At + (i * n + j), x, (i <= j) & (j < n))
-        tl.store(At + (j * n + i), x, (i < j) & (j < n))
+        if x.shape[-1] == x.shape[-2]:  # With no triangle in its mask, a store takes 16 bytes at a time.
+            store_tile(At, i, j, n, n, tl.where(i <= j, x, flip(x)))
+        else:
+            tl.store(At + (i * n + j), x, (i <= j) & (j < n))
+            tl.store(At + (j * n + i), x, (i < j) & (j < n))
     else:
         store_tile(At, i, j, n, n, x)
         store_tile(At, j, i, n, n, x)
