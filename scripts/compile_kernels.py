@@ -44,8 +44,11 @@ REGISTERS, RESERVED_SHARED, TENSOR_COLUMNS = 65536, 1024, 512  # Of one processo
 # (batch, n). The last is too large for any card's registers, and so passes through every stage of the reduction.
 SHAPES = [(1000, 3), (1000, 16), (1000, 31), (1000, 64), (1000, 129), (640, 512), (1, 4097)]
 FAST_SHAPES = [(640, 200), (640, 1024), (1, 4097)]
-COMPLEX_CASES = [(torch.complex64, 3), (torch.complex64, 16), (torch.complex128, 64)]
-ROUTINE_SIZES = [3, 64, 512]
+COMPLEX_CASES = [
+    *((torch.complex64, *shape) for shape in [(1000, 3), (1000, 16), (1, 2049)]),
+    *((torch.complex128, *shape) for shape in [(1000, 64), (1, 2049)]),
+]
+ROUTINE_SIZES = [3, 128, 64, 512]
 KNOB_SHAPES = [(1000, 3), (1000, 31), (640, 1024)]
 
 _variants: list[Variant] = []  # Workers inherit it, since a kernel cannot be pickled.
@@ -59,8 +62,8 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
             for dtype, shape, vectors in product((torch.float32, torch.float64), SHAPES, (True, False)):
                 problem = Problem(GPU, dtype, *shape, vectors)
                 yield kind.default(problem), problem
-            for dtype, n in COMPLEX_CASES:
-                problem = Problem(GPU, dtype, 1000, n)
+            for dtype, *shape in COMPLEX_CASES:
+                problem = Problem(GPU, dtype, *shape)
                 yield kind.default(problem), problem
             for shape in FAST_SHAPES:
                 problem = Problem(GPU, torch.float32, *shape, accuracy="fast")
@@ -75,7 +78,7 @@ def schedules(capability: int) -> Iterator[Schedule]:
     yield from (solver.schedule(problem, card) for solver, problem in settings(capability) if solver.supports(problem))
     for n in ROUTINE_SIZES if capability == KNOBS_ON else ROUTINE_SIZES[-2:]:
         yield from usual.schedules(Problem(GPU, torch.float32, 640, n), card)
-    for dtype in torch.float32, torch.float64:
+    for dtype in torch.float32, torch.float64, torch.complex64:
         problem = Problem(GPU, dtype, 640, 512, vectors=False)
         yield Tridiagonal.default(problem).schedule_subset(problem, card, problem.batch, range(16))
 

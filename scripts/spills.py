@@ -24,8 +24,9 @@ def is_watched(variant: Variant) -> bool:
 
 
 def label(variant: Variant) -> str:
-    settings = (f"{name}={value}" for name, value in variant.settings if name.isupper() or name == "maxnreg")
-    return " ".join([variant.kernel.__name__, variant.types[0].lstrip("*"), *settings])
+    settings = {name: value for name, value in variant.settings if name.isupper() or name == "maxnreg"}
+    dtype = variant.types[0].lstrip("*") + " complex" * settings.pop("COMPLEX")
+    return " ".join([variant.kernel.__name__, dtype, *(f"{name}={value}" for name, value in settings.items())])
 
 
 def in_steps(listing: str) -> int:

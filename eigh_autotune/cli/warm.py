@@ -57,7 +57,7 @@ def warm(
         dict.fromkeys(each for schedule in chain(solves, around) for each in compiler.variants_of(schedule))
     )
     if not variants:
-        output.fail("nothing to compile: the kernels take real matrices up to n = 8192, and complex ones up to 64", 2)
+        output.fail("nothing to compile: the kernels take matrices up to n = 8192", 2)
     output.check_writable(compiler.cache_folder())
     err.print(f"Compiling {output.count(len(variants), 'kernel')} for {names}")
     try:

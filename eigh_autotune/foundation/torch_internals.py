@@ -72,6 +72,7 @@ unpack_dual = _find("torch:_unpack_dual", lambda a, level: forward_ad.unpack_dua
 
 # These take half the host time of their public forms.
 current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+raw_stream = _find("torch:_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 is_capturing = _find("torch:_C._cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 is_deterministic = _find("torch:_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
 empty_strided_cuda = _find("torch:_C._dynamo.guards._empty_strided_cuda", _empty_strided)

@@ -18,13 +18,14 @@ class Scalar(NamedTuple):
     value: Callable[[Tensor], Tensor]
     slope: Callable[[Tensor], Tensor]
     differences: Callable[[Tensor], Tensor]
+    is_mild: bool = False  # No divided difference is far above the slope at the larger of its two values.
 
 
 def power(p: float) -> Scalar:
     """Values may be negative only if p is whole."""
     if p == 0:
         return Scalar(torch.ones_like, torch.zeros_like, lambda w: torch.zeros_like(gaps(w)))
-    return Scalar(lambda w: w**p, lambda w: p * w ** (p - 1), lambda w: _of_power(w, p))
+    return Scalar(lambda w: w**p, lambda w: p * w ** (p - 1), lambda w: _of_power(w, p), 0.01 <= p <= 1)
 
 
 def of_clamp(w: Tensor, clamped: Tensor) -> Tensor:
@@ -65,6 +66,6 @@ def _log_ratio(low: Tensor, high: Tensor) -> Tensor:
     return excess.log1p().where(excess.isfinite(), high.log() - low.log())
 
 
-LOG = Scalar(torch.log, torch.reciprocal, _of_log)
+LOG = Scalar(torch.log, torch.reciprocal, _of_log, True)
 EXP = Scalar(torch.exp, torch.exp, _of_exp)
-SAME = Scalar(torch.clone, torch.ones_like, lambda w: torch.ones_like(gaps(w)))
+SAME = Scalar(torch.clone, torch.ones_like, lambda w: torch.ones_like(gaps(w)), True)

@@ -26,7 +26,8 @@ def of_scalar(scalar: Scalar, is_clamped: bool) -> Derivative:
         if w.dtype == torch.float32:
             wide = clamped.double()
             f, slope = scalar.value(wide), scalar.slope(wide)
-            return function_derivative(q, x, w, f, slope.where(clamped == w, 0) if is_clamped else slope, f)
+            slope = slope.where(clamped == w, 0) if is_clamped else slope
+            return function_derivative(q, x, w, f, slope, f, option=int(scalar.is_mild))
         factors = scalar.differences(clamped)
         if is_clamped:
             inner = of_clamp(w, clamped)

@@ -27,7 +27,10 @@ def in_eigenbasis(times: Multiply, q: Tensor, x: Tensor, factors: Tensor) -> Ten
 
 
 class FunctionDerivative(Operation):
-    """`in_eigenbasis` with f's divided differences, from Q, X, w, and in fp64 the lines that `differences` takes."""
+    """`in_eigenbasis` with f's divided differences, from Q, X, w, and in fp64 the lines that `differences` takes.
+
+    The option says that f is mild (`functions/scalars.py`).
+    """
 
     name, ranks = "function derivative", (2, 2, 1, 1, 1, 1)
 
@@ -38,7 +41,7 @@ class FunctionDerivative(Operation):
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.sandwiches import sandwich
 
-        sandwich(schedule, work.batch, "function", arrays[0], arrays[1], arrays[-1], arrays[2:-1])
+        sandwich(schedule, work.batch, "function", arrays[0], arrays[1], arrays[-1], arrays[2:-1], in_parts=work.option)
 
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, x, w = noise[:3]
@@ -81,7 +84,7 @@ class EighAdjoint(Operation):
     def add_launches(self, schedule: "Schedule", work: Work, *arrays: Any) -> None:
         from eigh_autotune.kernels.dense.sandwiches import sandwich
 
-        sandwich(schedule, work.batch, "eigh", arrays[0], arrays[1], arrays[-1], arrays[2:-1])
+        sandwich(schedule, work.batch, "eigh", arrays[0], arrays[1], arrays[-1], arrays[2:-1], in_parts=True)
 
     def admissible(self, option: int, *noise: Tensor) -> Sequence[Tensor]:
         q, to_q, w, to_w = noise

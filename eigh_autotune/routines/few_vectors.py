@@ -37,7 +37,8 @@ class FewVectors(Routine):
 
     def results(self, work: Work) -> list[Operand]:
         (_, dtype, _, n, *_), chosen = work.option.problem, work.option.chosen
-        return [Operand((n,), dtype=dtype), Operand((len(chosen), n), dtype=dtype), Operand((), dtype=torch.int32)]
+        values, rows = Operand((n,), dtype=dtype.to_real()), Operand((len(chosen), n), dtype=dtype)
+        return [values, rows, Operand((), dtype=torch.int32)]
 
     def integers(self, work: Work) -> tuple[int, ...]:
         return (int(work.option.upper != work.operands[0].by_columns),)
@@ -62,7 +63,7 @@ class FewVectors(Routine):
         scale = accuracy.power_of_two(a.abs().amax((1, 2), keepdim=True))
         a, w, q = a / scale, w[:, None, chosen.start : chosen.stop] / scale, rows.mT
         residual = accuracy.ratio(accuracy.one_norm(a @ q - q * w), accuracy.one_norm(a))
-        loss = accuracy.one_norm(rows @ q - torch.eye(len(chosen), device="cpu"))
+        loss = accuracy.one_norm(q.mH @ q - torch.eye(len(chosen), device="cpu"))
         unit = problem.n * torch.finfo(problem.dtype).eps
         errors = accuracy.Errors(float(residual.max()) / unit, float(loss.max()) / unit, 0, 0)
         return errors.excess(accuracy.promise(problem.n, problem.accuracy))
@@ -96,6 +97,8 @@ def solve(a: Tensor, upper: bool, chosen: range, tier: Accuracy, wait: bool) -> 
         return None
     if not (isinstance(executor.solver, Tridiagonal) and executor.is_one_slice):
         return None
+    if a.is_complex():  # Read the other way, it would be its conjugate.
+        a = a.contiguous().resolve_conj()
     results = launch(_few_vectors, [a], Request(problem, executor.solver, upper, chosen))
     if results is None or (wait and results[2].any()):
         return None

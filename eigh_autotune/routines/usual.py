@@ -25,6 +25,7 @@ def schedules(problem: Problem, hardware: "Hardware") -> Iterator["Schedule"]:
     for routine, operands, option in (
         (assembly, (columns, line), 1),
         (function_derivative, (columns, rows, line, wide, wide, wide), 0),
+        (function_derivative, (columns, rows, line, wide, wide, wide), 1),
         (eigh_adjoint, (columns, rows, line, line), 0),
         (eigh_adjoint, (columns, columns, line, line), 0),
         (inverse_factor, (rows,), 0),

@@ -4,8 +4,7 @@ cuSOLVER is column-major and overwrites its input with the eigenvectors, so it w
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from eigh_autotune.foundation import imports, log
 from eigh_autotune.foundation.interruptions import pass_on
+from eigh_autotune.foundation.torch_internals import current_device, raw_stream
 from eigh_autotune.problem import Info, Problem, Solution
 
 LOWER = 0  # cublasFillMode_t.
@@ -34,6 +34,10 @@ class Chunk(NamedTuple):
     matrices: int
     values: int
     status: int
+
+
+Call = Callable[[Handle, Chunk, Problem], None]  # The problem's batch does not count.
+Run = Callable[[Problem, Call, list[Chunk]], None]
 
 
 def available(problem: Problem) -> bool:
@@ -79,19 +83,22 @@ _idle: dict[torch.device, list[Handle]] = {}
 _idle_lock = threading.Lock()
 
 
-@contextmanager
-def handle(device: torch.device) -> Iterator[Handle]:
-    """Makes the device current and lends a handle that queues on the caller's stream."""
-    with torch.cuda.device(device):
+def with_handle(problem: Problem, call: Call, chunks: list[Chunk]) -> None:
+    """Makes the calls on the problem's device, with a handle that queues on the caller's stream."""
+    device = problem.device
+    if current_device() != device.index:
+        with torch.cuda.device(device):
+            return with_handle(problem, call, chunks)
+    with _idle_lock:
+        idle = _idle.setdefault(device, [])
+        lent = idle.pop() if idle else Handle(api().create(), api().create_params())
+    try:
+        api().set_stream(lent.library, raw_stream(device.index))
+        for chunk in chunks:
+            call(lent, chunk, problem)
+    finally:
         with _idle_lock:
-            idle = _idle.setdefault(device, [])
-            lent = idle.pop() if idle else Handle(api().create(), api().create_params())
-        try:
-            api().set_stream(lent.library, torch.cuda.current_stream().cuda_stream)
-            yield lent
-        finally:
-            with _idle_lock:
-                idle.append(lent)
+            idle.append(lent)
 
 
 def workspace(size: int, device: torch.device) -> Tensor:
@@ -99,19 +106,38 @@ def workspace(size: int, device: torch.device) -> Tensor:
     return (torch.zeros if version() < (12,) else torch.empty)(max(size, 1), dtype=torch.uint8, device=device)
 
 
-def solve_in_chunks(a: Tensor, problem: Problem, size: int, run: Callable[[list[Chunk]], None]) -> Solution:
-    """Calls `run` with chunks of at most `size` matrices, largest first, and collects what cuSOLVER left in them."""
-    batch, n = problem.batch, problem.n
+def solve_in_chunks(a: Tensor, problem: Problem, size: int, call: Call, run: Run = with_handle) -> Solution:
+    """Runs `call` on chunks of at most `size` matrices, largest first, and collects what cuSOLVER left in them."""
+    status = a.new_zeros(len(a), dtype=torch.int32)
+    values, vectors = _in_chunks(a, problem, size, call, run, status)
+    return Solution(values, vectors, status.masked_fill_(status.bool(), Info.FAILED))
+
+
+def bare(problem: Problem, size: int, call: Call) -> Callable[[Tensor], object]:
+    """As little as Python allows: a copy, three allocations and two calls. It takes parts of the problem too."""
+
+    def solve(a: Tensor) -> object:
+        own = problem if a.shape[1] == problem.n else problem._replace(n=a.shape[1])
+        return _in_chunks(a, own, size, call, with_handle, a.new_empty(a.shape[0], dtype=torch.int32))
+
+    return solve
+
+
+def _in_chunks(
+    a: Tensor, problem: Problem, size: int, call: Call, run: Run, status: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    batch = a.shape[0]
     # Read by columns, a Hermitian matrix is its own conjugate.
     rows = (a.conj() if a.is_complex() else a).clone(memory_format=torch.contiguous_format)
-    values = a.new_empty((batch, n), dtype=a.dtype.to_real())
-    status = a.new_zeros(batch, dtype=torch.int32)
-    size = -(-batch // -(-batch // size))
-    arrays = [(array.data_ptr(), array.nbytes // batch) for array in (rows, values, status)]
-    run(
-        [
+    values = a.new_empty((batch, problem.n), dtype=a.dtype.to_real())
+    if batch <= size:
+        chunks = [Chunk(batch, rows.data_ptr(), values.data_ptr(), status.data_ptr())]
+    else:
+        size = -(-batch // -(-batch // size))
+        arrays = [(array.data_ptr(), array.nbytes // batch) for array in (rows, values, status)]
+        chunks = [
             Chunk(min(size, batch - start), *(base + start * step for base, step in arrays))
             for start in range(0, batch, size)
         ]
-    )
-    return Solution(values, rows.mT if problem.vectors else None, status.masked_fill_(status.bool(), Info.FAILED))
+    run(problem, call, chunks)
+    return values, rows.mT if problem.vectors else None

@@ -1,5 +1,7 @@
 """cuSOLVER's tridiagonal method: `XsyevBatched`, or `Xsyevd` one matrix at a time over several streams."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
@@ -20,11 +22,11 @@ if TYPE_CHECKING:
 LARGEST_N = 23170  # The workspace holds 4 n^2 entries, which the library counts in 32 bits.
 DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.complex64: 4, torch.complex128: 5}  # cudaDataType_t.
 
-_workspace_sizes: dict[tuple[Problem, bool], tuple[int, int]] = {}
+_workspace_sizes: dict[tuple[object, ...], tuple[int, int]] = {}
 
 
 class CusolverSyev(TensorSolver):
-    """The vendor's best for most shapes, and the choice for complex matrices on a GPU."""
+    """The vendor's best for most shapes."""
 
     library: ClassVar[int | None] = 0
     scales_itself: ClassVar[bool] = True
@@ -67,49 +69,47 @@ class CusolverSyev(TensorSolver):
         """Graded matrices can get vectors that are not orthogonal. Values alone are within the fast tier's limit."""
         return problem.vectors or problem.accuracy == "full"
 
+    def bare(self, problem: Problem) -> Callable[[Tensor], object]:
+        return super().bare(problem) if self.streams else cusolver.bare(problem, self._chunk(problem), _call)
+
     def solve(self, a: Tensor, problem: Problem) -> Solution:
         if self.streams:
-            return cusolver.solve_in_chunks(a, problem, 1, lambda chunks: _spread(chunks, problem, self.streams))
-        return cusolver.solve_in_chunks(a, problem, self._chunk(problem), lambda chunks: _run(chunks, problem, True))
+            one_by_one = partial(_call, batched=False)
+            return cusolver.solve_in_chunks(a, problem, 1, one_by_one, partial(_spread, self.streams))
+        return cusolver.solve_in_chunks(a, problem, self._chunk(problem), _call)
 
     def _chunk(self, problem: Problem) -> int:
         return min(self.chunk, max(cusolver.LARGEST_INDEX // (4 * problem.n**2), 1))
 
 
-def _run(chunks: list[Chunk], problem: Problem, batched: bool) -> None:
-    api = cusolver.api()
-    query, routine = (
-        (api.xsyev_batched_buffer_size, api.xsyev_batched) if batched else (api.xsyevd_buffer_size, api.xsyevd)
-    )
-    n, matrix_type, value_type = problem.n, DATA_TYPES[problem.dtype], DATA_TYPES[problem.dtype.to_real()]
-    with cusolver.handle(problem.device) as handle:
-        for chunk in chunks:
-            arrays = (matrix_type, chunk.matrices, n, value_type, chunk.values)
-            arguments = (*handle, int(problem.vectors), cusolver.LOWER, n, *arrays, matrix_type)
-            count = (chunk.size,) if batched else ()
-            key = (problem._replace(batch=chunk.size), batched)
-            if key not in _workspace_sizes:
-                _workspace_sizes[key] = query(*arguments, *count)
-            device_bytes, host_bytes = _workspace_sizes[key]
-            on_device = cusolver.workspace(device_bytes, problem.device)
-            on_host = torch.empty(max(host_bytes, 1), dtype=torch.uint8, device="cpu")
-            routine(
-                *arguments, on_device.data_ptr(), device_bytes, on_host.data_ptr(), host_bytes, chunk.status, *count
-            )
-            del on_device  # The next chunk follows on the same stream, and takes its place.
+def _call(handle: cusolver.Handle, chunk: Chunk, problem: Problem, batched: bool = True) -> None:
+    api, (device, dtype, _, n, vectors, _) = cusolver.api(), problem
+    matrix_type, value_type = DATA_TYPES[dtype], DATA_TYPES[dtype.to_real()]
+    arrays = (matrix_type, chunk.matrices, n, value_type, chunk.values)
+    arguments, count = (*handle, int(vectors), cusolver.LOWER, n, *arrays, matrix_type), (chunk.size,) * batched
+    key = (device, dtype, n, vectors, count)
+    if key not in _workspace_sizes:
+        query = api.xsyev_batched_buffer_size if batched else api.xsyevd_buffer_size
+        _workspace_sizes[key] = query(*arguments, *count)
+    device_bytes, host_bytes = _workspace_sizes[key]
+    # Once this is freed, the next chunk takes its place, and follows on the same stream.
+    on_device = cusolver.workspace(device_bytes, device)
+    on_host = torch.empty(host_bytes, dtype=torch.uint8, device="cpu") if host_bytes else None
+    workspaces = on_device.data_ptr(), device_bytes, 0 if on_host is None else on_host.data_ptr(), host_bytes
+    (api.xsyev_batched if batched else api.xsyevd)(*arguments, *workspaces, chunk.status, *count)
 
 
-def _spread(chunks: list[Chunk], problem: Problem, count: int) -> None:
+def _spread(count: int, problem: Problem, call: cusolver.Call, chunks: list[Chunk]) -> None:
     """`Xsyevd` waits for the device as it goes, so each stream needs a thread of its own."""
     count = min(count, len(chunks))
     if count == 1:
-        return _run(chunks, problem, batched=False)
+        return cusolver.with_handle(problem, call, chunks)
     caller = torch.cuda.current_stream(problem.device)
     streams = [torch.cuda.Stream(problem.device) for _ in range(count)]
 
     def work(index: int) -> None:
         with torch.cuda.device(problem.device), torch.cuda.stream(streams[index]):
-            _run(chunks[index::count], problem, batched=False)
+            cusolver.with_handle(problem, call, chunks[index::count])
 
     with forked(caller, streams):
         in_threads(work, range(count), count)

@@ -1,5 +1,6 @@
 """cuSOLVER's batched Jacobi method, `?syevjBatched` and `?heevjBatched`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import torch
@@ -21,7 +22,7 @@ SWEEPS = 100  # The library's default.
 ROUTINES = {torch.float32: "ssyevj", torch.float64: "dsyevj", torch.complex64: "cheevj", torch.complex128: "zheevj"}
 
 _parameters: dict[tuple[cusolver.Handle, float, int], int] = {}
-_workspace_lengths: dict[tuple[Problem, int], int] = {}
+_workspace_lengths: dict[tuple[object, ...], int] = {}
 
 
 class CusolverSyevj(TensorSolver):
@@ -52,22 +53,23 @@ class CusolverSyevj(TensorSolver):
             sweeps=trial.suggest_categorical("sweeps", [SWEEPS, 10, 6]),
         )
 
-    def solve(self, a: Tensor, problem: Problem) -> Solution:
-        return cusolver.solve_in_chunks(a, problem, _chunk(problem.n), lambda chunks: self._run(chunks, problem))
+    def bare(self, problem: Problem) -> Callable[[Tensor], object]:
+        return cusolver.bare(problem, _chunk(problem.n), self._call)
 
-    def _run(self, chunks: list[Chunk], problem: Problem) -> None:
-        api, name, n = cusolver.api(), ROUTINES[problem.dtype] + "_batched", problem.n
-        with cusolver.handle(problem.device) as handle:
-            parameters = _configured(handle, self.tolerance * torch.finfo(problem.dtype).eps, self.sweeps)
-            for chunk in chunks:
-                arguments = (handle.library, int(problem.vectors), cusolver.LOWER, n, chunk.matrices, n, chunk.values)
-                key = (problem._replace(batch=chunk.size), parameters)
-                if key not in _workspace_lengths:
-                    _workspace_lengths[key] = getattr(api, name + "_buffer_size")(*arguments, parameters, chunk.size)
-                length = _workspace_lengths[key]
-                workspace = cusolver.workspace(length * problem.dtype.itemsize, problem.device)
-                getattr(api, name)(*arguments, workspace.data_ptr(), length, chunk.status, parameters, chunk.size)
-                del workspace  # The next chunk follows on the same stream, and takes its place.
+    def solve(self, a: Tensor, problem: Problem) -> Solution:
+        return cusolver.solve_in_chunks(a, problem, _chunk(problem.n), self._call)
+
+    def _call(self, handle: cusolver.Handle, chunk: Chunk, problem: Problem) -> None:
+        api, (device, dtype, _, n, vectors, _) = cusolver.api(), problem
+        name = ROUTINES[dtype] + "_batched"
+        parameters = _configured(handle, self.tolerance and self.tolerance * torch.finfo(dtype).eps, self.sweeps)
+        arguments = (handle.library, int(vectors), cusolver.LOWER, n, chunk.matrices, n, chunk.values)
+        key = (dtype, n, vectors, chunk.size, parameters)
+        if key not in _workspace_lengths:
+            _workspace_lengths[key] = getattr(api, name + "_buffer_size")(*arguments, parameters, chunk.size)
+        length = _workspace_lengths[key]
+        workspace = cusolver.workspace(length * dtype.itemsize, device)
+        getattr(api, name)(*arguments, workspace.data_ptr(), length, chunk.status, parameters, chunk.size)
 
 
 def _configured(handle: cusolver.Handle, tolerance: float, sweeps: int) -> int:

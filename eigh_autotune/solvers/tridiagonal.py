@@ -25,7 +25,7 @@ class Tridiagonal(KernelSolver):
     name: Literal["tridiagonal"] = "tridiagonal"
     warps: Literal[1, 2, 4, 8] = 4  # Per matrix, in the single launch for n <= 64.
     fused: bool = True  # Keep that launch for eigenvalues alone at n > 32, where the stages may be quicker.
-    occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. fp64 has room for one.
+    occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. Wider entries leave room for one.
     lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
     overlap: bool = True  # Prepare the back-transformation beside the search for eigenvalues.
     slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
@@ -38,10 +38,10 @@ class Tridiagonal(KernelSolver):
 
     def takes(self, problem: Problem) -> bool:
         allowed = self.precision == "full" or problem.accuracy == "fast"
-        return allowed and problem.n <= (FUSED if problem.dtype.is_complex else LARGEST) and super().takes(problem)
+        return allowed and problem.n <= LARGEST and super().takes(problem)
 
     def beats_torch(self, problem: Problem) -> bool:
-        return problem.dtype == torch.float32 or problem.n <= LEVEL_IN_DOUBLE
+        return problem.dtype.to_real() == torch.float32 or problem.n <= LEVEL_IN_DOUBLE
 
     def other_sizes(self, problem: Problem) -> list[int]:
         return [FUSED // 4, FUSED // 2, FUSED] if self._is_one_launch(problem) else []
@@ -158,7 +158,7 @@ class Tridiagonal(KernelSolver):
 
 def _can_unfuse(problem: Problem) -> bool:
     """With vectors, the stages' panels would take many times the memory of so small a matrix."""
-    return 32 < problem.n <= FUSED and not (problem.vectors or problem.dtype.is_complex)
+    return 32 < problem.n <= FUSED and not problem.vectors
 
 
 def _precisions(problem: Problem) -> tuple[Precision, ...]:

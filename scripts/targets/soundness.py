@@ -1,7 +1,6 @@
 """Sections that judge results."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 
 import torch
 from targets.shared import Options, Rows, shape, shrunk
@@ -42,7 +41,7 @@ def memcheck_cases(options: Options) -> Rows:
     card = Hardware.of(device)
     few = card._replace(processors=3)  # So that the first rows do not fit on the chip, and are streamed.
     cases = []
-    for dtype, streamed in (torch.float32, 389), (torch.float64, 261):
+    for dtype, streamed in (torch.float32, 389), (torch.float64, 261), (torch.complex64, 261), (torch.complex128, 261):
         for solver, n, vectors, hardware in [
             (Jacobi(packing="thread"), 3, True, card),
             (Jacobi(packing="warp"), 7, True, card),
@@ -55,12 +54,8 @@ def memcheck_cases(options: Options) -> Rows:
             problem = Problem(device, dtype, len(families), n, vectors)
             solver = solver or Tridiagonal.default(problem)
             cases.append((solver, problem, solver.schedule(problem, hardware)))
-    for dtype, (kind, n) in product(
-        (torch.complex64, torch.complex128), [(Jacobi, 3), (Jacobi, 11), (Tridiagonal, 33)]
-    ):
-        problem = Problem(device, dtype, len(families), n)
-        solver = kind.default(problem)
-        cases.append((solver, problem, solver.schedule(problem, card)))
+    problem = Problem(device, torch.complex64, len(families), 1029)  # Large teams.
+    cases.append((Tridiagonal(), problem, Tridiagonal().schedule(problem, card)))
     problem = Problem(device, torch.float32, len(families), 1029, accuracy="fast")  # Large teams, and coarse matrices.
     solver = Tridiagonal.default(problem)
     cases.append((solver, problem, solver.schedule(problem, card)))

@@ -280,7 +280,7 @@ def test_the_shipped_keys_cover_the_suites_first():
     keys = [Key.of(problem) for problem in weights]
     assert len(set(keys)) == len(keys)
     assert 100 <= sum(not problem.dtype.is_complex for problem in weights) <= 250
-    assert {problem.n for problem in weights if problem.dtype.is_complex} == {2, 4, 8, 16, 32, 64}
+    assert {problem.n for problem in weights if problem.dtype.is_complex} == {2**power for power in range(1, 14)}
     assert list(weights.values()) == sorted(weights.values(), reverse=True)
     assert all(problem.input_bytes <= 2**30 for problem in weights)
     for case in (*SUITES["contest"], *SUITES["wide"], *SUITES["optimizer"]):

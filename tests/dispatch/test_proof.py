@@ -333,7 +333,7 @@ def test_a_cusolver_that_cannot_be_loaded_takes_no_other_solver_down(monkeypatch
     cusolver._installed.cache_clear()
     request.addfinalizer(cusolver._installed.cache_clear)
     with routes.warnings_logged() as warnings:
-        for n in (80, 90):
+        for n in (9000, 9100):
             problem = shape(3, n, torch.device("cuda", 0), torch.complex64)
             assert [solver.name for solver in preference.defaults(problem)] == ["torch"]
     assert len(warnings) == 1 and "libcusolver.so.12" in warnings[0]

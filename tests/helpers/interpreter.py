@@ -66,7 +66,7 @@ class Interpreted:
 
         def resolve(argument):
             if isinstance(argument, Buffer):
-                return workspace[argument.offset :].view(argument.dtype)
+                return workspace[argument.offset :].view(argument.dtype.to_real())
             given = parameters[argument.position] if isinstance(argument, Parameter) else argument
             if given is None:
                 given = torch.empty(1, dtype=argument.dtype)

@@ -1,13 +1,19 @@
-"""A kernel's key in Triton's cache is the same in every process."""
+"""A kernel's key in Triton's cache is the same in every process, and its helpers get the code that they ask for."""
 
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 from interface import outputs, start_python
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+from eigh_autotune.kernels.common.field import is_complex  # noqa: E402
+from eigh_autotune.kernels.runtime import cards, compiler  # noqa: E402
+from eigh_autotune.kernels.runtime.schedule import Schedule  # noqa: E402
 
 # Prints the key of each kernel, having met the launches of some schedules forwards or backwards.
 KEYS = """
@@ -58,3 +64,22 @@ assert gc.isenabled() and warnings.filters == filters
 def test_others_are_taken_along_only_with_a_kernel_that_is_still_to_be_compiled(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert outputs(start_python("-c", TOGETHER)) == ["True True False\n" * 2]
+
+
+@triton.jit
+def by_kind(a, b):
+    return tl.sin(b) if is_complex(a) else tl.cos(a)
+
+
+@triton.jit
+def both_ways(X):
+    x = tl.load(X)
+    tl.store(X, by_kind((x, x), x) + by_kind(x, (x, x)))
+
+
+def test_calls_that_differ_only_in_their_nesting_each_get_their_own_code(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    schedule = Schedule(torch.float32, cards.hardware(90, 132))
+    schedule.launch(both_ways, 1, schedule.reserve(torch.float32, 1))
+    code = compiler.variants_of(schedule)[0].compile().asm["ttir"]
+    assert "math.sin" in code and "math.cos" in code

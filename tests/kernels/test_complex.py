@@ -37,7 +37,7 @@ def interpret():
 
 def on_a_card(solver, a, upper=False, vectors=True):
     schedule = solver.schedule(Problem(GPU, a.dtype, *a.shape[:2], vectors), Hardware.of(GPU))
-    return Solution(*(x if x is None else x.cpu() for x in launched(schedule, a.to(GPU), vectors, upper)))
+    return Solution(*(x if x is None else x.to(a.device) for x in launched(schedule, a.to(GPU), vectors, upper)))
 
 
 @pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -123,7 +123,7 @@ def test_the_public_functions_on_a_card(dtype):
     by_every_route(generate("dense(0)", 2, 3, dtype=dtype, device=GPU))
 
 
-@pytest.mark.parametrize(("n", "unmet"), [(8, ["jacobi", "tridiagonal"]), (64, ["tridiagonal"]), (65, [])])
+@pytest.mark.parametrize(("n", "unmet"), [(8, ["jacobi", "tridiagonal"]), (8192, ["tridiagonal"]), (8193, [])])
 def test_a_plan_from_a_race_of_libraries_has_the_kernels_still_to_meet(monkeypatch, n, unmet):
     monkeypatch.setattr(KernelSolver, "supports", lambda solver, problem: solver.takes(problem))
     problem = Problem(torch.device("cpu"), SINGLE, 100, n)
@@ -135,16 +135,35 @@ def test_a_plan_from_a_race_of_libraries_has_the_kernels_still_to_meet(monkeypat
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
 @pytest.mark.parametrize(
-    ("kind", "n"), [*product([Jacobi], [1, 2, 5, 6, 8, 32]), *product([Tridiagonal], [1, 2, 16, 17, 33, 64])]
+    ("kind", "n"),
+    [*product([Jacobi], [1, 2, 5, 6, 8, 32]), *product([Tridiagonal], [1, 2, 16, 17, 33, 64, 65, 130, 257, 500, 1153])],
 )
 def test_every_family_at_the_sizes_of_each_kernel(kind, n, dtype):
-    inputs, upper = case(n, dtype), n % 2 == 1
+    inputs, upper = case(n, dtype, GPU if n > 64 else "cpu"), n % 2 == 1
     solver = kind.default(Problem(GPU, dtype, 1000, n))
     assert_unaided(inputs, on_a_card(solver, one_triangle(inputs.a, upper), upper), gate(n, "full"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "n"), [(Jacobi, 4), (Tridiagonal, 31)])
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+def test_hard_matrices_whose_first_rows_are_streamed(dtype):
+    inputs = case(2050, dtype, GPU, (*TELLING, "rank_one", "ones_spiked", "wilkinson_glued_rotated"))
+    assert_unaided(inputs, on_a_card(Tridiagonal(), inputs.a), gate(2050, "full"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+def test_the_stages_keep_real_vectors_real_and_nan_to_itself(dtype):
+    a = generate("dense(0)", 2, 300, dtype=dtype.to_real(), device=GPU).to(dtype)
+    a.imag[1, 200, 3] = torch.nan
+    values, vectors, info = on_a_card(Tridiagonal(), a)
+    assert_unaided(Case.of(a[:1]), Solution(values[:1], vectors[:1], info[:1]))
+    assert not vectors[0].imag.any()
+    assert info[1] == Info.NOT_FINITE and values[1].isnan().all() and vectors[1].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "n"), [(Jacobi, 4), (Tridiagonal, 31), (Tridiagonal, 200)])
 def test_every_value_of_every_knob_meets_the_gate(kind, n):
     inputs = case(n, SINGLE, names=TELLING * 20)
     problem = inputs.problem()._replace(device=GPU)
@@ -153,7 +172,7 @@ def test_every_value_of_every_knob_meets_the_gate(kind, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [4, 24])
+@pytest.mark.parametrize("n", [4, 24, 200])
 def test_a_graph_captures_a_complex_solve(n):
     a = generate("dense(0)", 50, n, dtype=SINGLE, device=GPU)
     assert isinstance(explain(a).solver, KernelSolver)

@@ -21,6 +21,7 @@ pytest.importorskip("triton")
 
 GPU = torch.device("cuda", 0)
 SINGLE, DOUBLE = torch.float32, torch.float64
+COMPLEX = [torch.complex64, torch.complex128]
 KERNELS = [kind for kind in BY_NAME.values() if issubclass(kind, KernelSolver)]
 TELLING = ("dense(0)", "dense(12)", "ones_spiked", "clustered", "scattered", "tiny_and_huge")
 
@@ -55,6 +56,8 @@ def test_small_matrices_keep_the_promise_when_interpreted(interpret, kind, n, dt
         (67, DOUBLE, True, True, "scattered"),  # Streamed rows, a merge of unequal halves, decoupled rows put back.
         (65, SINGLE, True, False, "wilkinson_glued_rotated"),
         (129, DOUBLE, False, True, "dense(0)"),  # A column beyond the last panel.
+        (65, torch.complex64, True, True, "dense(0)"),  # A column beyond the last panel.
+        (67, torch.complex128, False, True, "scattered"),
         (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, with a panel of reflectors after each.
     ],
 )
@@ -98,7 +101,7 @@ def over_schedules(test):
     problems = st.builds(
         Problem,
         device=st.just(GPU),
-        dtype=st.sampled_from([SINGLE, DOUBLE]),
+        dtype=st.sampled_from([SINGLE, DOUBLE, *COMPLEX]),
         batch=st.integers(1, 5000),
         n=st.integers(1, 600) | edges,
         vectors=st.booleans(),
@@ -106,14 +109,14 @@ def over_schedules(test):
     )
     cards = st.builds(Hardware, st.just(90), st.integers(1, 200), st.sampled_from([99 * 1024, 227 * 1024]))
     test = example(Problem(GPU, SINGLE, 1, LARGEST), Hardware(90, 132, 227 * 1024))(test)
-    return settings(max_examples=60, deadline=None, derandomize=True, database=None)(given(problems, cards)(test))
+    return settings(max_examples=100, deadline=None, derandomize=True, database=None)(given(problems, cards)(test))
 
 
 @over_schedules
 def test_workspace_follows_the_input(problem, hardware):
     workspace = schedule_of(problem, hardware).workspace
     padded = max(16, 1 << (problem.n - 1).bit_length()) if problem.n <= FUSED else -(-problem.n // 128) * 128
-    assert workspace <= 4.5 * problem._replace(n=padded).input_bytes
+    assert workspace <= (5 if problem.dtype.is_complex else 4.5) * problem._replace(n=padded).input_bytes
     assert schedule_of(problem._replace(batch=10 * problem.batch), hardware).workspace <= 11 * workspace
 
 
@@ -190,14 +193,15 @@ def test_every_row_is_eliminated_once_and_in_order(problem, hardware):
 
 @over_schedules
 def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem, hardware):
-    applied = []
+    applied, parts = [], 1 + problem.dtype.is_complex
+    reflectors = parts * (problem.n - 1)
     for launch in schedule_of(problem, hardware).launches:
         if launch.kernel.__name__ == "_apply":
             given = given_to(launch)
             applied += range(given["first_panel"], given["end_panel"])
-            assert min(128 * len(applied), problem.n - 1) <= given["entries"]
-            assert (128 * len(applied) >= problem.n - 1) == (given["entries"] == given["N"])
-    assert applied == list(range(-(-(problem.n - 1) // 128) if problem.vectors and problem.n > FUSED else 0))
+            assert min(128 * len(applied), reflectors) <= given["entries"]
+            assert (128 * len(applied) >= reflectors) == (given["entries"] == parts * given["N"])
+    assert applied == list(range(-(-reflectors // 128) if problem.vectors and problem.n > FUSED else 0))
 
 
 @over_schedules
@@ -235,7 +239,7 @@ def assert_meets_gate(inputs, solver=None, accuracy="full", vectors=True, **hard
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE, *COMPLEX])
 def test_the_reductions_hand_over_at_any_row(dtype):
     """The fewer the processors, the more rows are streamed before a team or a lone program takes over."""
     inputs = case(421, dtype, GPU, TELLING + STRUCTURED)
@@ -252,10 +256,10 @@ def test_large_matrices_meet_the_gate(n, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE, *COMPLEX])
 @pytest.mark.parametrize("n", [65, 100, 200, 500, 1100, 2100])
 def test_equal_entries_cost_no_orthogonality(n, dtype):
-    """These sizes reach a lone program, small and large teams, and in fp64 the streamed rows."""
+    """These sizes reach a lone program, small and large teams, and with wider entries the streamed rows."""
     inputs = case(n, dtype, GPU, STRUCTURED)
     solution = launched(schedule_of(inputs.problem(), Hardware.of(GPU)), inputs.a)
     limits = gate(n, "full")
@@ -298,7 +302,7 @@ def test_large_teams_add_up_products_of_any_size_the_same_way_each_time(n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE, *COMPLEX])
 @pytest.mark.parametrize("n", [33, 64])
 def test_the_stages_find_the_values_of_small_matrices(n, dtype):
     assert_meets_gate(case(n, dtype, GPU), Tridiagonal(fused=False), vectors=False)
@@ -326,7 +330,14 @@ def test_bits_do_not_depend_on_the_place_in_the_batch(n, batch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("batch", "n", "dtype"),
-    [(9000, 24, SINGLE), (200, 300, SINGLE), (90, 600, SINGLE), (30, 1100, SINGLE), (50, 500, DOUBLE)],
+    [
+        (9000, 24, SINGLE),
+        (200, 300, SINGLE),
+        (90, 600, SINGLE),
+        (30, 1100, SINGLE),
+        (50, 500, DOUBLE),
+        *((50, 500, dtype) for dtype in COMPLEX),
+    ],
 )
 def test_bits_do_not_depend_on_the_slices(batch, n, dtype):
     problem, a = Problem(GPU, dtype, batch, n), generate("dense(1)", batch, n, dtype=dtype, device=GPU)

@@ -30,6 +30,7 @@ CASES = [
     (Tridiagonal, 24, torch.complex64, "full"),
     (Tridiagonal, 300, torch.float32, "fast"),
     (Tridiagonal, 300, torch.float64, "full"),
+    (Tridiagonal, 200, torch.complex128, "full"),
     (Tridiagonal, 1100, torch.float32, "full"),
 ]
 

@@ -20,24 +20,25 @@ def assert_pairs(a, w, q, chosen):
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
     exact = accuracy.exact_values(a)
     scale = accuracy.power_of_two(exact.abs().amax(1, keepdim=True))
-    a, w, q, exact = a.double() / scale[..., None], w.cpu() / scale, q.cpu().double(), exact / scale
+    a, w, q, exact = accuracy.widen(a) / scale[..., None], w.cpu() / scale, accuracy.widen(q.cpu()), exact / scale
     limits = accuracy.promise(n, "full")
     assert (w - exact[:, chosen]).abs().max() <= 2 * limits.value * eps
     assert (accuracy.one_norm(a @ q - q * w[:, None]) <= limits.residual * n * eps * accuracy.one_norm(a)).all()
-    assert accuracy.one_norm(q.mT @ q - torch.eye(q.shape[-1])).max() <= limits.orthogonality * n * eps
+    assert accuracy.one_norm(q.mH @ q - torch.eye(q.shape[-1])).max() <= limits.orthogonality * n * eps
 
 
 def solve_interpreted(inputs, chosen):
     (batch, n, _), problem = inputs.a.shape, inputs.problem(False)
     schedule = Tridiagonal.default(problem).schedule_subset(problem, interpreter.HARDWARE, batch, chosen)
-    results = inputs.a.new_empty(batch, n), inputs.a.new_empty(batch, len(chosen), n), torch.ones(batch).int()
+    results = inputs.a.real.new_empty(batch, n), inputs.a.new_empty(batch, len(chosen), n), torch.ones(batch).int()
     interpreter.Interpreted(schedule)(one_triangle(inputs.a, False), 0, *results)
     return results
 
 
-def test_the_chosen_vectors_when_interpreted():
+@pytest.mark.parametrize(("n", "dtype"), [(129, torch.float32), (75, torch.complex64)])
+def test_the_chosen_vectors_when_interpreted(n, dtype):
     """Two levels of merges, with unequal halves, decoupled rows, and several slabs."""
-    inputs, chosen = case(129, names=("scattered",)), range(50, 70)
+    inputs, chosen = case(n, dtype, names=("scattered",)), range(50, 70)
     with interpreter.interpreted_routines() as there:
         w, rows, info = there(solve_interpreted, inputs, chosen)
     assert not info.any()
@@ -74,7 +75,8 @@ def at_any_batch(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(65, torch.float32), (200, torch.float64), (333, torch.float32), (512, torch.float32)]
+    ("n", "dtype"),
+    [(65, torch.float32), (200, torch.float64), (150, torch.complex64), (333, torch.float32), (512, torch.float32)],
 )
 def test_every_family_on_a_card(at_any_batch, n, dtype):
     a = case(n, dtype, names=tuple(dict.fromkeys([*FAMILIES, *HARD, *STRUCTURED]))).a

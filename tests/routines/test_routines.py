@@ -22,6 +22,7 @@ from eigh_autotune.accuracy import widen
 from eigh_autotune.dispatch import select
 from eigh_autotune.foundation import log
 from eigh_autotune.foundation.failures import Failure, KernelError
+from eigh_autotune.functions.scalars import power
 from eigh_autotune.kernels.runtime import cards
 from eigh_autotune.routines import launching
 from eigh_autotune.routines.derivatives import eigh_adjoint, function_derivative
@@ -201,19 +202,19 @@ def check_blocks(device, n, scales, p):
     w = torch.cat([scale * torch.linspace(1, 2, size) for scale, size in zip(scales, sizes, strict=True)])
     x, lines = gaussian(n, n), (widen(w) ** p, p * widen(w) ** (p - 1), widen(w) ** p)
     separate = torch.block_diag(x[:40, :40], x[40:, 40:]) * w.sqrt()[:, None] * w.sqrt()
-    for routine, arguments in (
-        (assembly, (q, w**p)),
-        (function_derivative, (q, x, w, *lines)),
-        (function_derivative, (q, separate, w, *lines)),
+    for routine, arguments, option in (
+        (assembly, (q, w**p), 0),
+        (function_derivative, (q, x, w, *lines), power(p).is_mild),
+        (function_derivative, (q, separate, w, *lines), power(p).is_mild),
     ):
-        ours = routine(*(each.to(device) for each in arguments))
+        ours = routine(*(each.to(device) for each in arguments), option=int(option))
         exact = routine.in_torch(torch.matmul, 0, *map(widen, arguments))
         for block in slice(40), slice(40, None):
             assert distance(ours[block, block], exact[block, block]) < 30 * EPS
 
 
 @pytest.mark.parametrize("n", [100, 150])
-@pytest.mark.parametrize(("scales", "p"), [((1e-6, 1e6), 0.5), ((1, 1e12), -0.25), ((1e-36, 1e34), 1)])
+@pytest.mark.parametrize(("scales", "p"), [((1e-6, 1e6), 0.5), ((1, 1e12), -1), ((1e-36, 1e34), 1)])
 def test_blocks_of_any_scale_keep_their_own_accuracy(run, n, scales, p):
     run(check_blocks, n, scales, p)
 

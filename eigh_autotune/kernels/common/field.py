@@ -65,6 +65,11 @@ def negative(x: Number) -> Number:
 
 
 @triton.jit
+def times_i(x: tl.tuple) -> tl.tuple:
+    return x[1] * -1.0, x[0]
+
+
+@triton.jit
 def plus(a: Number, b: Number) -> Number:
     """Of two numbers of one kind."""
     if is_complex(a):
@@ -165,12 +170,43 @@ def gathered(x: Number, index: tl.tensor, AXIS: tl.constexpr) -> Number:
 
 
 @triton.jit
+def transpose(x: Number) -> Number:
+    if is_complex(x):
+        return x[0].T, x[1].T
+    else:
+        return x.T
+
+
+@triton.jit
 def adjoint(x: Number) -> Number:
     """Of a batch of tiles."""
     if is_complex(x):
         return x[0].permute(0, 2, 1), x[1].permute(0, 2, 1) * -1.0
     else:
         return x.permute(0, 2, 1)
+
+
+@triton.jit
+def part_range(first: tl.tensor, ENTRIES: tl.constexpr, COMPLEX: tl.constexpr) -> tl.tensor:
+    """The parts of consecutive entries. A wide tile is best read and written through them, in long accesses."""
+    return first * (1 + COMPLEX) + tl.arange(0, ENTRIES * (1 + COMPLEX))
+
+
+@triton.jit
+def from_parts(x: tl.tensor, COMPLEX: tl.constexpr) -> Number:
+    """Of a tile whose rows are as memory holds them."""
+    if COMPLEX:
+        return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    else:
+        return x
+
+
+@triton.jit
+def to_parts(x: Number) -> tl.tensor:
+    if is_complex(x):
+        return tl.interleave(x[0], x[1])
+    else:
+        return x
 
 
 @triton.jit

@@ -5,8 +5,7 @@
     "eigh"         Q middle(Q' X) Q'
 
 A matrix that fits a tile takes one launch. A larger one takes a launch for each product, and others to prepare factors.
-In the last two forms Q must be orthonormal: above WIDEST they multiply fp16 parts (`parts.py`), and beyond one tile
-they keep three padded arrays of workspace. A congruence keeps one.
+They keep one array of workspace, or three padded ones if the factors are fp16 parts (`parts.py`).
 """
 
 from typing import Literal
@@ -110,16 +109,20 @@ def _symmetrise(
     WIDTH: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """Mirrors a congruence's X in fp32. For any other FORM, writes the middle as a left factor."""
+    """Mirrors a congruence's X, and for any other FORM writes the middle. An fp32 `Out` may be X itself."""
     follow(CHAINED)
     b, k = (tl.program_id(0) // tiles).to(tl.int64), tl.arange(0, WIDTH)
     across, down = tile_position(tl.program_id(0) % tiles)
     top, edge = down * WIDTH, across * WIDTH
     X, i, j = X + b * x_step, top + k[:, None], edge + k[None, :]
     if FORM == "congruence":
-        store_mirrored(Out + b * n * n, i, j, n, load_mirrored(X, i, j, n, upper), down == across)
+        x = load_mirrored(X, i, j, n, upper)
     else:
         x = middle(load_tile(X, i, j, n, n), load_tile(X, j, i, n, n), (W, F, Slope, Size), b * n, i, j, n, FORM)
+    if Out.dtype.element_ty == tl.float32:
+        tl.debug_barrier()
+        store_mirrored(Out + b * n * n, i, j, n, x, down == across)
+    else:
         store_left(Out, Scales, b, top, edge, side, x, WIDTH)
         if down != across:
             store_left(Out, Scales, b, edge, top, side, x.T, WIDTH)
@@ -132,7 +135,7 @@ def _four(lines: tuple[Parameter, ...]) -> list[Parameter | int]:
 def _symmetric(
     schedule: Schedule,
     batch: int,
-    form: Form | Literal["mean"],
+    form: str,
     x: Matrices,
     out: Matrices | Parts,
     lines: tuple[Parameter, ...] = (),
@@ -175,20 +178,27 @@ def sandwich(
     out: Matrices,
     lines: tuple[Parameter, ...] = (),
     upper: bool = False,
+    in_parts: bool = False,
 ) -> None:
-    """`lines` are those that the form's middle takes."""
+    """`lines` are those that the form's middle takes.
+
+    To go `in_parts`, Q must be orthonormal, and the middle must weigh no pair of values far above either alone.
+    Such entries would swamp the others of their rows, which matter if Q has blocks. The form "eigh" needs it.
+    """
     n, triangle = q.rows, int(upper != x.by_columns)
     if form != "eigh" and not x.by_columns:  # Its transpose will do, and tensor cores read a second factor by columns.
         x = x.T
-    if n <= (WIDEST_IN_PARTS.value if form != "congruence" and schedule.hardware.wide_tiles else WIDEST):
+    if n <= (WIDEST_IN_PARTS.value if in_parts and schedule.hardware.wide_tiles else WIDEST):
         settings = whole(n) if n <= WIDEST else {"WIDTH": WIDEST_IN_PARTS.value, "num_warps": 8}
         arguments = (q.data, q.step, x.data, x.step, triangle, out.data, *_four(lines), n, batch)
         layouts = {"Q_BY_COLUMNS": q.by_columns, "X_BY_COLUMNS": x.by_columns}
         schedule.launch(_whole, programs(batch, settings["WIDTH"]), *arguments, FORM=form, **layouts, **settings)
-    elif form == "congruence":
-        between = Matrices.reserve(schedule, batch, n)
-        _symmetric(schedule, batch, form, x, out, triangle=triangle)
-        product(schedule, batch, q.T, out.T, between)
-        product(schedule, batch, q.T, between.T, out, symmetric=True)
-    else:
+    elif in_parts:
         _in_parts(schedule, batch, form, q, x, out, lines)
+    else:
+        between = Matrices.reserve(schedule, batch, n)
+        steps = [(form, x, q.T)] if form == "congruence" else [("mean", x, q.T), (form, out, q)]
+        for rule, source, left in steps:
+            _symmetric(schedule, batch, rule, source, out, lines, triangle)
+            product(schedule, batch, left, out.T, between)
+            product(schedule, batch, left, between.T, out, symmetric=True)

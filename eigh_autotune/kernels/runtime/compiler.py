@@ -21,6 +21,7 @@ from triton.runtime.jit import JITCallable
 
 from eigh_autotune.foundation.failures import Failure, blame_kernels
 from eigh_autotune.foundation.parallel import in_threads
+from eigh_autotune.kernels.runtime.releases import distinct_helpers
 from eigh_autotune.kernels.runtime.schedule import Buffer, Launch, Parameter, Schedule
 
 TYPE_NAMES = {
@@ -101,7 +102,7 @@ def _in_turn(first_step: Callable[..., Any], *arguments: Any) -> Any:
     It also saves and restores the filters on warnings, which threads would spoil for each other. Collecting
     garbage meanwhile would take a sixth of its time.
     """
-    with _first_steps.setdefault(os.getpid(), threading.Lock()):
+    with _first_steps.setdefault(os.getpid(), threading.Lock()), distinct_helpers():
         was_collecting = gc.isenabled()
         gc.disable()
         try:
@@ -156,6 +157,7 @@ def _settle_key(function: JITCallable, callers: tuple[str, ...] = ()) -> None:
 
     Triton 3.6 counts a helper's constants in the caller's key only if the helper was hashed earlier. Left to itself, a
     process that meets its kernels in another order gets other keys, and compiles what the cache already holds.
+    A kernel must not reach two constants of one name and different values: Triton orders those by their addresses.
     """
     name = f"{function.__module__}.{function.__qualname__}"
     if name in callers:

@@ -84,6 +84,7 @@ class Schedule:
     def __init__(self, storage: torch.dtype, hardware: Hardware) -> None:
         self.storage = storage  # Of the caller's matrices.
         self.real = storage.to_real()  # The precision of the arithmetic.
+        self.complex = storage.is_complex
         self.double = self.real == torch.float64
         self.word = torch.int64 if self.double else torch.int32  # The integer as wide as `real`.
         self.hardware = hardware

@@ -29,6 +29,8 @@ class Batch:
         self.vectors = replace(self.call.vectors, aligned=n % 16 == 0)
         self.diagonal = schedule.reserve(real, size, padded)
         self.subdiagonal = schedule.reserve(real, size, padded)
+        # What the reduction leaves beside the diagonal. Complex entries then give way to their phases (`phases.py`).
+        self.betas = schedule.reserve(schedule.storage, size, padded) if schedule.complex else self.subdiagonal
         self.status = schedule.reserve(torch.int32, size)
         self.count = schedule.reserve(torch.int32, size)  # Coupled rows; they come first.
         self.order = schedule.reserve(torch.int32, size, padded)  # The input row at each position.

@@ -5,13 +5,27 @@ padding; their eigenpairs come from the input, exactly. The scale is a power of 
 matrix that is not finite has no coupled rows, so no later stage meets NaN, and its outputs are NaN.
 
 Most matrices are read once: they are copied as they are surveyed, with a scale guessed from the diagonal.
+The copy's rows are the matrix's columns, which matters only if it is complex.
 """
+
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.common.field import Number, select
+from eigh_autotune.kernels.common.field import (
+    Number,
+    conjugate,
+    from_parts,
+    is_complex,
+    part_range,
+    select,
+    size,
+    times,
+    to_parts,
+    transpose,
+)
 from eigh_autotune.kernels.common.numbers import by_width, is_finite, magnitude, scale_pair
 from eigh_autotune.kernels.common.parameters import NOT_FINITE, SOLVED
 from eigh_autotune.kernels.runtime.chain import follow
@@ -26,16 +40,21 @@ SLACK = tl.constexpr(3)  # Powers of two by which the largest entry may exceed t
 
 
 @triton.jit
-def read_tile(
-    A: tl.tensor, upper: tl.tensor, n: tl.tensor, first_i: tl.tensor, first_j: tl.tensor, SIZE: tl.constexpr
-) -> tl.tensor:
+def _read_tile(
+    A: tl.tensor, upper: tl.tensor, n: tl.tensor, first_i: tl.tensor, first_j: tl.tensor, COMPLEX: tl.constexpr
+) -> Number:
     """The `entries` of consecutive rows and columns, and 0 past n. Memory is read along its rows in either triangle."""
-    down, along = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    down, along = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     is_direct = (first_i < first_j) == (upper != 0)
-    i, j = tl.where(is_direct, first_i, first_j) + down, tl.where(is_direct, first_j, first_i) + along
-    m = tl.load(A + (i * n + j), (i < n) & (j < n) & tl.where(upper != 0, i <= j, i >= j), 0.0)
+    i = tl.where(is_direct, first_i, first_j) + down
+    part = part_range(tl.where(is_direct, first_j, first_i), TILE, COMPLEX)[None, :]
+    j = part // (1 + COMPLEX)
+    is_read = (i < n) & (j < n) & tl.where(upper != 0, i <= j, i >= j)
+    if COMPLEX:
+        is_read &= part != 2 * i + 1
+    m = conjugate(from_parts(tl.load(A + (i * n * (1 + COMPLEX) + part), is_read, 0.0), COMPLEX))
     if (first_i == first_j) | ~is_direct:
-        m = tl.where((first_i + down < first_j + along) == (upper != 0), m, m.T)
+        m = select((first_i + down < first_j + along) == (upper != 0), m, conjugate(transpose(m)))
     return m
 
 
@@ -47,7 +66,7 @@ def entries(
     i: tl.tensor,
     j: tl.tensor,
     mask: tl.tensor,
-    COMPLEX: tl.constexpr = False,
+    COMPLEX: tl.constexpr,
 ) -> Number:
     """A tile of A[j, i] from the triangle that is read, or 0 where masked."""
     is_mirrored = (i < j) == (upper != 0)
@@ -112,9 +131,16 @@ def restored(vectors: Number, coupled: tl.tensor, own_row: tl.tensor, status: tl
 
 
 @triton.jit
-def _guess(A: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _guess(A: tl.tensor, n: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
     """The largest `magnitude` among some entries spread along the diagonal."""
-    return tl.max(magnitude(tl.load(A + tl.arange(0, SAMPLES) * (n - 1) // (SAMPLES - 1) * (n + 1))))
+    return tl.max(magnitude(tl.load(A + tl.arange(0, SAMPLES) * (n - 1) // (SAMPLES - 1) * (n + 1) * (1 + COMPLEX))))
+
+
+@triton.jit
+def _store_tile(Work: tl.tensor, b: tl.tensor, i: tl.tensor, first_j: tl.tensor, N: tl.tensor, m: Number) -> None:
+    PARTS: tl.constexpr = 1 + is_complex(m)
+    parts = part_range(first_j, TILE, is_complex(m))[None, :]
+    tl.store(Work + b * N * N * PARTS + (i * N * PARTS + parts), to_parts(m))
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -126,6 +152,7 @@ def _survey(
     Work: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
+    COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """Copies a tile. Off the diagonal, it notes the largest entry, and its part of each row's sum of magnitudes."""
@@ -133,15 +160,15 @@ def _survey(
     b, tiles = tl.program_id(1).to(tl.int64), N // TILE
     row, column = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if column // MIRRORED <= row // MIRRORED:
-        A, Sums = Matrices + b * n * n, Sums + b * tiles * N
+        A, Sums = Matrices + b * n * n * (1 + COMPLEX), Sums + b * tiles * N
         i, j = row * TILE + tl.arange(0, TILE)[:, None], column * TILE + tl.arange(0, TILE)[None, :]
-        m = read_tile(A, upper, n, row * TILE, column * TILE, TILE)
-        tl.store(Work + b * N * N + (i * N + j), m * scale_pair(_guess(A, n))[0])
-        m = tl.where(i == j, 0.0, tl.abs(m))
-        tl.store(Peaks + (b * tiles + row) * tiles + column, tl.max(magnitude(m)))
-        tl.store(Sums + column * N + i, tl.sum(m, 1, keep_dims=True))
+        m = _read_tile(A, upper, n, row * TILE, column * TILE, COMPLEX)
+        _store_tile(Work, b, i, column * TILE, N, times(m, scale_pair(_guess(A, n, COMPLEX))[0]))
+        sizes = tl.where(i == j, 0.0, size(m).to(Sums.dtype.element_ty, bitcast=True) if COMPLEX else tl.abs(m))
+        tl.store(Peaks + (b * tiles + row) * tiles + column, tl.max(magnitude(sizes)))
+        tl.store(Sums + column * N + i, tl.sum(sizes, 1, keep_dims=True))
         if column // MIRRORED < row // MIRRORED:
-            tl.store(Sums + row * N + j, tl.sum(m, 0, keep_dims=True))
+            tl.store(Sums + row * N + j, tl.sum(sizes, 0, keep_dims=True))
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -160,18 +187,19 @@ def _arrange(
     n: tl.tensor,
     N: tl.tensor,
     BLOCK: tl.constexpr,
+    COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     follow(CHAINED)
     b, i, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), N // TILE
-    A = Matrices + b * n * n
-    diagonal = tl.load(A + i * (n + 1), i < n, 0.0)
+    A = Matrices + b * n * n * (1 + COMPLEX)
+    diagonal = tl.load(A + i * (n + 1) * (1 + COMPLEX), i < n, 0.0)
     sums, peaks = tl.zeros_like(diagonal), tl.zeros([BLOCK], Peaks.dtype.element_ty)
     for tile in tl.range(tiles, loop_unroll_factor=4):
         sums += tl.load(Sums + (b * tiles + tile) * N + i, i < n, 0.0)
         peaks = tl.maximum(peaks, tl.load(Peaks + (b * tiles + tile) * tiles + i, i <= tile, 0))
     position, count, status, largest = arrange(tl.where(sums == 0, 0, tl.max(peaks)), diagonal, i)
-    guess = _guess(A, n)
+    guess = _guess(A, n, COMPLEX)
     largest = tl.where(
         (count == n) & (largest - guess < by_width(guess.dtype, SLACK << 23, SLACK << 52)), guess, largest
     )
@@ -197,31 +225,31 @@ def _copy_again(
     Work: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
+    COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """A row of tiles, if the survey had the wrong order or scale."""
     follow(CHAINED)
     b, row = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
-    A, Order = Matrices + b * n * n, Order + b * N
+    A, Order = Matrices + b * n * n * (1 + COMPLEX), Order + b * N
     count, largest = tl.load(Count + b), tl.load(Largest + b)
     if tl.load(Again + b) != 0:
         i = row * TILE + tl.arange(0, TILE)[:, None]
         for first in range(0, tl.minimum((row // MIRRORED + 1) * MIRRORED * TILE, N), TILE):
             j = first + tl.arange(0, TILE)[None, :]
-            m = entries(A, upper, n, tl.load(Order + i), tl.load(Order + j), (i < count) & (j < count))
-            tl.store(Work + b * N * N + (i * N + j), m * scale_pair(largest)[0])
+            m = entries(A, upper, n, tl.load(Order + i), tl.load(Order + j), (i < count) & (j < count), COMPLEX)
+            _store_tile(Work, b, i, first, N, times(m, scale_pair(largest)[0]))
 
 
 def condition(schedule: Schedule, batch: Batch) -> None:
     """Fills `batch.work` and the facts about each matrix."""
-    size, tiles, sizes = batch.size, batch.padded // TILE.value, (batch.n, batch.padded)
-    found = schedule.reserve(schedule.real, size, tiles, batch.padded), schedule.reserve(schedule.word, size, tiles**2)
-    source = (batch.call.matrices, batch.call.upper)
-    schedule.launch(_survey, (tiles**2, size), *source, *found, batch.work, *sizes, num_warps=4)
-    again = schedule.reserve(torch.int32, size)
+    count, tiles, sizes = batch.size, batch.padded // TILE.value, (batch.n, batch.padded)
+    sums = schedule.reserve(schedule.real, count, tiles, batch.padded)
+    peaks = schedule.reserve(schedule.word, count, tiles**2)
+    source, launch = (batch.call.matrices, batch.call.upper), partial(schedule.launch, COMPLEX=schedule.complex)
+    launch(_survey, (tiles**2, count), *source, sums, peaks, batch.work, *sizes, num_warps=8 if schedule.complex else 4)
+    again = schedule.reserve(torch.int32, count)
     facts = (batch.order, batch.kept, batch.count, batch.status, batch.largest, batch.norm)
-    schedule.launch(
-        _arrange, size, batch.call.matrices, *found, *facts, batch.diagonal, again, *sizes, **batch.whole_row
-    )
+    launch(_arrange, count, batch.call.matrices, sums, peaks, *facts, batch.diagonal, again, *sizes, **batch.whole_row)
     facts_used = (batch.order, batch.count, batch.largest, again)
-    schedule.launch(_copy_again, (tiles, size), *source, *facts_used, batch.work, *sizes, num_warps=8)
+    launch(_copy_again, (tiles, count), *source, *facts_used, batch.work, *sizes, num_warps=8)

@@ -16,7 +16,6 @@ from eigh_autotune.kernels.common.field import (
     inner,
     is_complex,
     minus,
-    phase,
     promoted,
     real_part,
     select,
@@ -30,6 +29,7 @@ from eigh_autotune.kernels.common.parameters import Call
 from eigh_autotune.kernels.common.split import SCALE
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.conditioning import arrange, entries, restored, store_values
+from eigh_autotune.kernels.tridiagonal.reduction.phases import made_real
 from eigh_autotune.kernels.tridiagonal.reduction.reflector import extend, reflector
 from eigh_autotune.kernels.tridiagonal.values.eigenvalues import merge_leaf, tear
 from eigh_autotune.kernels.tridiagonal.values.tables import FIELDS, VALUE, levels, reals
@@ -59,19 +59,6 @@ def _pick(x: Number, chosen: tl.tensor) -> Number:
 
 
 @triton.jit
-def _compose(a: tl.tensor, b: tl.tensor, x: tl.tensor, y: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return times((a, b), (x, y))
-
-
-@triton.jit
-def _made_real(e: tl.tuple, basis: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
-    """The moduli of the entries above the diagonal, and the basis in which they are those entries."""
-    unit = phase(e)
-    turns = phase(times(conjugate(tl.associative_scan(unit, 0, _compose)), unit))
-    return inner(unit, e), times(expanded(turns, 1), basis)
-
-
-@triton.jit
 def _reduce(m: Number, basis: Number, D: tl.tensor, E: tl.tensor, count: tl.tensor) -> Number:
     """Stores the tridiagonal matrix, and returns the rows of `basis` reflected."""
     i = tl.arange(0, real_part(m).shape[0])
@@ -96,7 +83,8 @@ def _reduce(m: Number, basis: Number, D: tl.tensor, E: tl.tensor, count: tl.tens
         m = fma(conjugate(expanded(w, 1)), expanded(v, 0), m)
         d, e = tl.where(at_alpha, real_part(row), d), select(at_alpha, beta, e)
     if is_complex(m):
-        e, basis = _made_real(e, basis)
+        e, phases = made_real(e)
+        basis = times(expanded(phases, 1), basis)
     tl.store(D + i, d)
     tl.store(E + i, e)
     return basis
@@ -185,7 +173,7 @@ def solve_fused(schedule: Schedule, batch: int, n: int, vectors: bool, warps: in
         N=padded,
         LEVELS=top,
         VECTORS=vectors,
-        COMPLEX=schedule.storage.is_complex,
+        COMPLEX=schedule.complex,
         num_warps=schedule.product_warps(warps),
         maxnreg=REGISTERS.get(padded * schedule.storage.itemsize * warps),
     )

@@ -51,3 +51,14 @@ def extend(step: tl.tuple, x: Number, y: Number, a: Number, at_alpha: tl.tensor)
     v = select(at_alpha, v_last, times(x, scale))
     w = minus(times(half, v), plus(times(y, scale), times(v_last, a)))
     return v, w, plus(plus(a, times(conjugate(v_last), w)), times(conjugate(w_last), v))
+
+
+@triton.jit
+def caught_up(y: Number, a: Number, v: Number, w: Number, lag: tl.tuple) -> tuple[Number, Number]:
+    """Entries of A x and of a as they are after an earlier reflector (v, w), from those of a matrix that lacks it.
+
+    `lag` is v'x, w'x, and the entries of v and w at alpha. x'A x grows by twice the `inner` of the first two.
+    """
+    vx, wx, v_alpha, w_alpha = lag
+    y = plus(plus(y, times(v, wx)), times(w, vx))
+    return y, plus(plus(a, times(v, conjugate(w_alpha))), times(w, conjugate(v_alpha)))

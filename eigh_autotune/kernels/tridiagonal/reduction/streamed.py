@@ -1,131 +1,252 @@
 """Tridiagonalisation of the rows that do not fit on the chip: two launches a row, over the matrix in memory.
 
-`_sweep` applies the previous reflector to each tile of the lower triangle and multiplies it by x in the same pass;
-`_reflect` adds up the tiles' parts and makes the next reflector (see `reflector.py`). Row k of `Work` ends up
-holding its reflector, as in the resident reduction, which takes over as soon as the rest fits.
+`_sweep` multiplies each tile of the lower triangle by x, and `_reflect` adds up the tiles' parts and makes the
+reflector (see `reflector.py`). Memory sets the pace, so a sweep only reads: the tiles lag by up to DELAY reflectors,
+for which `_reflect` corrects, and then `_catch_up` applies them all in one product.
+
+At step k, row k of `Work` is up to date. It is replaced by its reflector v, as in the reductions that take over once
+the rest fits. The reflectors that the tiles lack are the `lag` rows below it, and `W` has their w.
 """
+
+from functools import partial
 
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.common.numbers import tile_position
+from eigh_autotune.kernels.common.field import (
+    Number,
+    conjugate,
+    expanded,
+    from_parts,
+    inner,
+    is_complex,
+    load,
+    part_range,
+    plus,
+    promoted,
+    real_part,
+    select,
+    store,
+    summed,
+    times,
+    times_i,
+    to_parts,
+)
+from eigh_autotune.kernels.common.numbers import by_width, tile_position
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
-from eigh_autotune.kernels.tridiagonal.reduction.reflector import extend, reflector
+from eigh_autotune.kernels.tridiagonal.reduction.reflector import caught_up, extend, reflector
 
 TILE = tl.constexpr(64)
-SUMS = tl.constexpr(2048)
+DELAY = tl.constexpr(32)
+FORMS = tl.constexpr(2048)  # Tiles' terms of x'A x that are added at a time.
 
 
-@triton.jit(do_not_specialize=["k", "top", "stop"])
+@triton.jit
+def _tile_of(backwards: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's matrix, the number of its tile, and that tile's block row and column."""
+    member = tl.where(backwards, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
+    b = tl.where(backwards, tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(1))
+    bi, bj = tile_position(member)
+    return b.to(tl.int64), member, bi, bj
+
+
+@triton.jit
+def _tile(Rows: tl.tensor, i: tl.tensor, block: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
+    """Where a block of each of the rows i lies."""
+    return Rows + (i[:, None] * N * (1 + COMPLEX) + part_range(block * TILE, TILE, COMPLEX)[None, :])
+
+
+@triton.jit
+def _lacking(
+    A: tl.tensor, W: tl.tensor, k: tl.tensor, lag: tl.tensor, block: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr
+) -> tuple[Number, Number]:
+    """A block of each v and w that the tiles lack, as rows. Entries from k on mean nothing, and are finite."""
+    p = tl.arange(0, DELAY)
+    v = tl.load(_tile(A, k + lag - p, block, N, COMPLEX), (p < lag)[:, None], 0.0)
+    return from_parts(v, COMPLEX), from_parts(tl.load(_tile(W, p, block, N, COMPLEX), (p < lag)[:, None], 0.0), COMPLEX)
+
+
+@triton.jit(do_not_specialize=["k", "lag"])
 def _sweep(
     Work: tl.tensor,
-    Row: tl.tensor,
-    row_stride: tl.tensor,
-    V: tl.tensor,
     W: tl.tensor,
     Parts: tl.tensor,
+    Dots: tl.tensor,
     Forms: tl.tensor,
+    Singles: tl.tensor,
     k: tl.tensor,
-    top: tl.tensor,
-    stop: tl.tensor,
+    lag: tl.tensor,
     N: tl.tensor,
+    COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
+    """A tile's parts of A x and x'A x. One on the diagonal adds its block's of x'x, and of each v'x and w'x."""
     follow(CHAINED)
+    PARTS: tl.constexpr = 1 + COMPLEX
     # Going back and forth starts each sweep on the tiles that the last one left in the cache.
-    member = tl.where(k % 2 == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))
-    b = tl.where(k % 2 == 0, tl.program_id(1), tl.num_programs(1) - 1 - tl.program_id(1)).to(tl.int64)
-    A, Row, V, W = Work + b * N * N, Row + b * row_stride, V + b * N, W + b * N
-    bi, bj = tile_position(member)
-    t = tl.arange(0, TILE)
-    i, j = bi * TILE + t, bj * TILE + t
-    pending = k < top
-
-    vj = tl.load(V + j, pending, 0.0)
-    m = tl.load(A + i[:, None] * N + j[None, :])
-    m += tl.load(V + i, pending, 0.0)[:, None] * tl.load(W + j, pending, 0.0)[None, :]
-    m += tl.load(W + i, pending, 0.0)[:, None] * vj[None, :]
-    tl.store(A + i[:, None] * N + j[None, :], m, pending & (i < k)[:, None])
-    if (k == stop) & (bi ^ bj == 1):  # The next reduction's diagonal tiles are twice as wide, and need both triangles.
-        tl.store(A + j[None, :] * N + i[:, None], m)
-    row_j = tl.load(Row + j)
-    tl.store(A + (k + 1) * N + j, vj, pending & (bi == bj) & (j <= k))
-    tl.store(A + k * N + j, row_j, pending & (bi == bj) & (j < k))
-
-    xi, xj = tl.where(i < k - 1, tl.load(Row + i), 0.0), tl.where(j < k - 1, row_j, 0.0)
-    blocks = N // TILE
-    Parts += b * blocks * N
-    down = tl.sum(m * xi[:, None], 0)
-    tl.store(Parts + bj * N + i, tl.sum(m * xj[None, :], 1))
-    tl.store(Parts + bi * N + j, down, bi != bj)
-    tl.store(Forms + b * blocks * blocks + member, tl.sum(down * xj) * tl.where(bi == bj, 1.0, 2.0))
+    b, member, bi, bj = _tile_of(k % 2 == 1)
+    A, blocks = Work + b * N * N * PARTS, N // TILE
+    i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
+    m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX)), COMPLEX)
+    xi, xj = load(A + (k * N + i) * PARTS, i < k - 1, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
+    down = summed(times(m, expanded(xi, 1)), 0)
+    Parts, Forms = Parts + b * blocks * N * PARTS, Forms + b * blocks * (blocks + 1)
+    store(Parts + (bi * N + j) * PARTS, down, None)
+    tl.store(Forms + blocks + member, tl.sum(inner(down, xj)) * tl.where(bi == bj, 1.0, 2.0))
+    if bi != bj:
+        store(Parts + (bj * N + i) * PARTS, summed(times(conjugate(m), expanded(xj, 0)), 1), None)
+    else:
+        v, w = _lacking(A, W + b * DELAY * N * PARTS, k, lag, bj, N, COMPLEX)
+        Own = Dots + ((b * blocks + bj) * 2 * DELAY + tl.arange(0, DELAY)) * PARTS
+        store(Own, summed(times(conjugate(v), expanded(xj, 0)), 1), None)
+        store(Own + DELAY * PARTS, summed(times(conjugate(w), expanded(xj, 0)), 1), None)
+        tl.store(Forms + bj, tl.sum(inner(xj, xj)))
+        if member == 0:  # Copies of alpha and of a's diagonal entry, which one program of `_reflect` overwrites.
+            both = tl.arange(0, 2)
+            entries = load(A + ((k - both) * N + k - 1) * PARTS, both < 2, COMPLEX)
+            store(Singles + (2 * b + both) * PARTS, entries, None)
 
 
-@triton.jit(do_not_specialize=["k"])
+@triton.jit
+def _added_up(
+    Lines: tl.tensor, count: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The sum of `count` lines of SIZE words, as a tile of one row."""
+    total = tl.zeros([ROWS, SIZE], Lines.dtype.element_ty)
+    for first in range(0, count, ROWS):
+        line = first + tl.arange(0, ROWS)[:, None]
+        total += tl.load(Lines + (line * stride + tl.arange(0, SIZE)[None, :]), line < count, 0.0)
+    return tl.sum(total, 0, keep_dims=True)
+
+
+@triton.jit
+def _over_blocks(
+    Lines: tl.tensor, blocks: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, COMPLEX: tl.constexpr
+) -> Number:
+    """The sum of a line of SIZE entries from each block."""
+    total = _added_up(Lines, blocks, stride * (1 + COMPLEX), SIZE * (1 + COMPLEX), 64)
+    return summed(from_parts(total, COMPLEX), 0)
+
+
+@triton.jit
+def _corrected(y: Number, a: Number, v: Number, w: Number, lags: tl.tuple) -> tuple[Number, Number]:
+    """`caught_up` for all the reflectors that lie along the first axis of the other arguments."""
+    zero = promoted(tl.zeros_like(real_part(v)), is_complex(v))
+    more_y, more_a = caught_up(zero, zero, v, w, lags)
+    return plus(y, summed(more_y, 0)), plus(a, summed(more_a, 0))
+
+
+@triton.jit(do_not_specialize=["k", "lag"])
 def _reflect(
     Work: tl.tensor,
-    Row: tl.tensor,
-    row_stride: tl.tensor,
-    V: tl.tensor,
     W: tl.tensor,
     Parts: tl.tensor,
+    Dots: tl.tensor,
     Forms: tl.tensor,
-    NextRow: tl.tensor,
+    Singles: tl.tensor,
     D: tl.tensor,
     E: tl.tensor,
     k: tl.tensor,
+    lag: tl.tensor,
     N: tl.tensor,
+    COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """One block of v, w and the next row. Every program finds the scalars for itself."""
     follow(CHAINED)
-    b = tl.program_id(1).to(tl.int64)
-    Above, Row = Work + b * N * N + (k - 1) * N, Row + b * row_stride
-    Parts, Forms = Parts + b * (N // TILE) * N, Forms + b * (N // TILE) * (N // TILE)
-    blocks = k // TILE + 1
-    tiles = blocks * (blocks + 1) // 2
-    i = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    real: tl.constexpr = Work.dtype.element_ty
+    PARTS: tl.constexpr = 1 + COMPLEX
+    b, block, blocks, room = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0), N // TILE
+    A, W, Parts = Work + b * N * N * PARTS, W + b * DELAY * N * PARTS, Parts + b * room * N * PARTS
+    Dots, Forms, Singles = Dots + b * room * 2 * DELAY * PARTS, Forms + b * room * (room + 1), Singles + 2 * b * PARTS
+    i, p = block * TILE + tl.arange(0, TILE), tl.arange(0, DELAY)
 
-    xx, ax, xax = tl.zeros([SUMS], real), tl.zeros([SUMS], real), tl.zeros([SUMS], real)
-    for first in range(0, tl.maximum(k, tiles), SUMS):
-        s = first + tl.arange(0, SUMS)
-        x = tl.load(Row + s, s < k - 1, 0.0)
-        xx += x * x
-        ax += x * tl.load(Above + s, s < k - 1, 0.0)
-        xax += tl.load(Forms + s, s < tiles, 0.0)
-    y = tl.zeros([64, TILE], real)
-    for first in range(0, blocks, 64):
-        part = first + tl.arange(0, 64)[:, None]
-        y += tl.load(Parts + part * N + i[None, :], part < blocks, 0.0)
+    Row, Above = A + (k * N + i) * PARTS, A + ((k - 1) * N + i) * PARTS
+    x, a = load(Row, i < k - 1, COMPLEX), load(Above, i < k, COMPLEX)
+    alpha, corner = load(Singles, k > 0, COMPLEX), load(Singles + PARTS, k > 0, COMPLEX)
+    vs, ws = _lacking(A, W, k, lag, block, N, COMPLEX)
+    v_alpha = load(A + ((k + lag - p) * N + k - 1) * PARTS, p < lag, COMPLEX)
+    w_alpha = load(W + (p * N + k - 1) * PARTS, p < lag, COMPLEX)
+    y = _over_blocks(Parts + block * TILE * PARTS, blocks, N, TILE, COMPLEX)
+    ax = summed(_over_blocks(Parts + (k - 1) * PARTS, blocks, N, 1, COMPLEX))
+    vx = _over_blocks(Dots, blocks, 2 * DELAY, DELAY, COMPLEX)
+    wx = _over_blocks(Dots + DELAY * PARTS, blocks, 2 * DELAY, DELAY, COMPLEX)
+    xx = tl.sum(_added_up(Forms, blocks, 1, 1, 256))
+    xax = tl.sum(_added_up(Forms + room, blocks * (blocks + 1) // 2, 1, 1, FORMS)) + 2 * tl.sum(inner(vx, wx))
 
-    beta, step = reflector(tl.load(Row + k - 1), tl.sum(xx), tl.sum(xax), tl.sum(ax), tl.load(Above + k - 1))
-    xi, ai = tl.load(Row + i, i < k - 1, 0.0), tl.load(Above + i, i < k, 0.0)
-    v, w, row = extend(step, xi, tl.where(i < k, tl.sum(y, 0), 0.0), ai, i == k - 1)
-    at = b * N + i
-    tl.store(V + at, v)
-    tl.store(W + at, w)
-    tl.store(NextRow + at, row)
-    tl.store(D + at, row, i == k - 1)
-    tl.store(E + at, beta, i == k - 1)
+    ax, corner = _corrected(ax, corner, v_alpha, w_alpha, (vx, wx, v_alpha, w_alpha))
+    y, a = _corrected(y, a, vs, ws, (expanded(vx, 1), expanded(wx, 1), expanded(v_alpha, 1), expanded(w_alpha, 1)))
+    beta, step = reflector(alpha, xx, xax, ax, real_part(corner))
+    v, w, row = extend(step, x, y, a, i == k - 1)
+    store(Row, v, i < k)
+    store(Above, row, i < k)
+    store(W + (lag * N + i) * PARTS, select(i < k, w, 0.0), None)
+    tl.store(D + b * N + i, real_part(row), i == k - 1)
+    store(E + (b * N + i) * PARTS, beta, i == k - 1)
+
+
+@triton.jit
+def _add_outer(left: Number, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Adds the sum over the rows of conjugate(left[i]) right[j]. `right` and `total` are as memory holds them."""
+    if is_complex(left):
+        turned = to_parts(times_i(from_parts(right, True)))
+        return _add_outer(left[1] * -1.0, turned, _add_outer(left[0], right, total))
+    else:
+        precision: tl.constexpr = by_width(total.dtype, "tf32x3", "ieee")
+        return tl.dot(left.T, right, total, input_precision=precision, out_dtype=total.dtype)
+
+
+@triton.jit(do_not_specialize=["k", "lag", "is_last"])
+def _catch_up(
+    Work: tl.tensor,
+    W: tl.tensor,
+    k: tl.tensor,
+    lag: tl.tensor,
+    is_last: tl.tensor,
+    N: tl.tensor,
+    COMPLEX: tl.constexpr,
+    CHAINED: tl.constexpr = False,
+) -> None:
+    follow(CHAINED)
+    b, _, bi, bj = _tile_of(k % 2 == 0)
+    A, W = Work + b * N * N * (1 + COMPLEX), W + b * DELAY * N * (1 + COMPLEX)
+    i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE, TILE * (1 + COMPLEX)], Work.dtype.element_ty)
+    for first in tl.range(0, 2 * DELAY, 16, num_stages=2):  # v' w, and then w' v.
+        p = (first + tl.arange(0, 16)) % DELAY
+        is_v = first + tl.arange(0, 16) < DELAY
+        Vs, Ws = A + (k + lag - p) * N * (1 + COMPLEX), W + p * N * (1 + COMPLEX)
+        Left, Right = tl.where(is_v, Vs, Ws)[:, None], tl.where(is_v, Ws, Vs)[:, None]
+        left = tl.load(Left + part_range(bi * TILE, TILE, COMPLEX)[None, :], (p < lag)[:, None], 0.0)
+        right = tl.load(Right + part_range(bj * TILE, TILE, COMPLEX)[None, :], (p < lag)[:, None], 0.0)
+        total = _add_outer(from_parts(left, COMPLEX), right, total)
+    Tile = _tile(A, i, bj, N, COMPLEX)
+    m = tl.load(Tile) + total
+    tl.store(Tile, m, (i < k)[:, None])
+    if (is_last != 0) & (bi ^ bj == 1):  # The next reduction's diagonal tiles are twice as wide, and whole.
+        store(A + (j[None, :] * N + i[:, None]) * (1 + COMPLEX), conjugate(from_parts(m, COMPLEX)), None)
 
 
 def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     """Eliminates rows n - 1 to `stop` + 1."""
-    top, size, padded = batch.n - 1, batch.size, batch.padded
+    top, size, padded, room = batch.n - 1, batch.size, batch.padded, batch.padded // TILE.value
     if top <= stop:
         return
-    v, w, *rows = (schedule.reserve(schedule.storage, size, padded) for _ in range(4))
-    parts = schedule.reserve(schedule.storage, size, padded // TILE.value, padded)
-    forms = schedule.reserve(schedule.storage, size, (padded // TILE.value) ** 2)
-    row, stride = batch.work.at(top * padded), padded * padded
+    w, parts = (schedule.reserve(schedule.storage, size, rows, padded) for rows in (DELAY.value, room))
+    dots, singles = (schedule.reserve(schedule.storage, size, entries) for entries in (room * 2 * DELAY.value, 2))
+    shared = (batch.work, w, parts, dots, schedule.reserve(schedule.real, size, room, room + 1), singles)
+    launch, warps = partial(schedule.launch, COMPLEX=schedule.complex), 8 if schedule.storage.itemsize == 16 else 4
+    lag = 0
     for k in range(top, stop - 1, -1):
-        blocks = k // TILE.value + 1
-        shared = (batch.work, row, stride, v, w, parts, forms)
-        schedule.launch(_sweep, (blocks * (blocks + 1) // 2, size), *shared, k, top, stop, padded)
+        blocks = triton.cdiv(k, TILE.value)
+        tiles = (blocks * (blocks + 1) // 2, size)
+        if k and (k == stop or lag == DELAY.value):
+            launch(
+                _catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, num_warps=schedule.product_warps(warps)
+            )
+            lag = 0
         if k > stop:
-            row, stride = rows[k % 2], padded
-            results = (row, batch.diagonal, batch.subdiagonal)
-            schedule.launch(_reflect, (blocks, size), *shared, *results, k, padded, num_warps=8)
+            launch(_sweep, tiles, *shared, k, lag, padded, num_warps=warps)
+            launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, num_warps=8)
+            lag += 1

@@ -58,6 +58,14 @@ def factor_tile(Level: tl.tensor, N: tl.tensor, roots: tl.tuple, k: tl.tensor) -
 
 
 @triton.jit
+def level_factor(Table: tl.tensor, N: tl.tensor, k: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """The `factor_tile` of the rows k, which hold whole groups of that level."""
+    Level = Table + level * FIELDS * N
+    same_group = (k.expand_dims(-1) ^ k.expand_dims(-2)) >> level < 2
+    return tl.where(same_group, factor_tile(Level, N, load_roots(Level, N, k), k), 0.0)
+
+
+@triton.jit
 def _combined(vectors: tl.tensor, factor: tl.tuple) -> tl.tensor:
     return product(factor, split(vectors))
 
@@ -68,10 +76,7 @@ def apply_levels(
 ) -> Number:
     """Takes a basis for the rows k, one vector in each row of `vectors`, to the eigenvectors of their group."""
     for level in tl.range(FIRST, END, num_stages=1):
-        Level = Table + level * FIELDS * N
-        same_group = (k.expand_dims(-1) ^ k.expand_dims(-2)) >> level < 2
-        factor = tl.where(same_group, factor_tile(Level, N, load_roots(Level, N, k), k), 0.0)
-        vectors = each(_combined, vectors, (split(factor),))
+        vectors = each(_combined, vectors, (split(level_factor(Table, N, k, level)),))
     return vectors
 
 
@@ -172,17 +177,18 @@ def _merge(
 
 
 def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
-    """After each level of merges, yields the split vectors and the size of their groups. The last are in `work`.
+    """After each level of merges, yields the split vectors and the size of their groups.
 
-    The side queue reads `work`, so only the leaves can run beside it, and only if they write to the other array.
+    The last are in `work`, unless that is to hold complex ones. The side queue reads `work`, so only the leaves can run
+    beside it, and only if they write to the other array.
     """
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
     part = part_type(schedule.real)
-    # The levels take turns with two arrays, so that the last one writes to `work`.
-    arrays = (batch.parts, schedule.reserve(schedule.storage, size, padded, 1 << top - 1).view(part))
+    other = schedule.reserve(schedule.real, size, padded, padded if schedule.complex else 1 << top - 1).view(part)
+    arrays = (other, batch.parts) if schedule.complex else (batch.parts, other)  # The levels take turns with them.
     first = LEAF_LEVELS.value
     leaves = (tables, stride, arrays[(top - first) % 2], padded)
-    with schedule.stage("eigenvectors", Queue.MAIN if (top - first) % 2 else Queue.JOINED):
+    with schedule.stage("eigenvectors", Queue.MAIN if arrays[(top - first) % 2] == other else Queue.JOINED):
         schedule.launch(
             _leaves,
             (padded // LEAF.value, size),
@@ -204,7 +210,7 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
             ENTRIES=tile,
             IN_RUNS=in_runs,
             ADAPTIVE=batch.adaptive,
-            POLES=128 // schedule.storage.itemsize,
+            POLES=128 // schedule.real.itemsize,
             num_warps=schedule.product_warps(),
             num_stages=schedule.hardware.stages(deep=not lean),
             maxnreg=128 if lean else None,

@@ -7,11 +7,15 @@ if that is less. V and Y are stored split (`split.py`), one after the other.
 A panel is only as orthogonal as V V' is right. A matrix with constant blocks gives reflectors with a few large entries
 and a long run of equal small ones, whose products all round the same way in a plain sum. So where that would show, V V'
 is summed CLOSELY.
+
+A complex vector is taken as the real one of twice the length that its parts make in memory. A complex reflector v is
+then two real ones, v and i v, and they cost the same arithmetic.
 """
 
 import triton
 import triton.language as tl
 
+from eigh_autotune.kernels.common.field import from_parts, select, times_i, to_parts
 from eigh_autotune.kernels.common.numbers import real_type
 from eigh_autotune.kernels.common.split import (
     SCALE,
@@ -35,18 +39,27 @@ PLAIN_SUMS = 1024  # Up to this n, plain sums in fp32 cost about half of the gat
 
 
 @triton.jit
-def find_panel(Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
+def find_panel(
+    Panels: tl.tensor, b: tl.tensor, p: tl.tensor, n: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """V, Y and their width."""
-    panels = tl.cdiv(n - 1, PANEL)
+    panels, N = tl.cdiv((n - 1) * (1 + COMPLEX), PANEL), N * (1 + COMPLEX)
     V = row_start(Panels, b * panels * (panels + 1) + p * (p + 1), PANEL * PANEL)
     width = tl.multiple_of(tl.where(p == panels - 1, tl.minimum(panels * PANEL, N), (p + 1) * PANEL), HALF)
     return V, row_start(V, PANEL, width), width
 
 
 @triton.jit
-def _reflectors(A: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, N: tl.tensor) -> tl.tensor:
-    v = tl.load(A + rows[:, None] * N + columns[None, :], (rows < n)[:, None], 0.0)
-    return tl.where(columns[None, :] < rows[:, None], v * SCALE, 0.0)
+def _reflectors(
+    A: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr
+) -> tl.tensor:
+    PARTS: tl.constexpr = 1 + COMPLEX
+    k = (rows + 1) // 2 if COMPLEX else rows
+    v = tl.load(A + k[:, None] * N * PARTS + columns[None, :], (k < n)[:, None], 0.0)
+    if COMPLEX:
+        own = from_parts(v, COMPLEX)
+        v = to_parts(select((rows % 2 == 1)[:, None], own, times_i(own)))
+    return tl.where(columns[None, :] < k[:, None] * PARTS, v * SCALE, 0.0)
 
 
 @triton.jit
@@ -102,13 +115,14 @@ def _factor(
     COARSE: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     CLOSELY: tl.constexpr,
+    COMPLEX: tl.constexpr,
 ) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
     b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     if not is_served(Coarse, b, COARSE, ADAPTIVE):
         return
-    A = Work + b * N * N
-    V, Y, width = find_panel(Panels, b, p, n, N)
+    A = Work + b * N * N * (1 + COMPLEX)
+    V, Y, width = find_panel(Panels, b, p, n, N, COMPLEX)
     upper = tl.arange(0, HALF)
     for half in tl.static_range(2):
         rows = upper + half * HALF
@@ -116,7 +130,7 @@ def _factor(
         own, cross, rest = zero, zero, zero
         for first in tl.range(0, width, CHUNK, num_stages=STAGES):
             columns = first + tl.arange(0, CHUNK)
-            v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N), COARSE)
+            v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N, COMPLEX), COARSE)
             store_split(V, rows, columns, width, v, None)
             if CLOSELY:
                 own, rest = add_gram_closely(v, own, rest)
@@ -139,31 +153,32 @@ def _factor(
 
 
 def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adaptive: bool) -> None:
-    chunk = 64 if coarse else 128 // schedule.storage.itemsize
-    wide = 256 // schedule.storage.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
+    chunk = 64 if coarse else 128 // schedule.real.itemsize
+    wide = 256 // schedule.real.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
     schedule.launch(
         _factor,
-        (panel_count(batch), batch.size),
+        (panel_count(schedule, batch), batch.size),
         *(batch.work, panels, batch.coarse, batch.n, batch.padded),
         CHUNK=chunk,
         WIDE=wide,
         STAGES=schedule.hardware.stages(deep=not coarse),
         COARSE=coarse,
         ADAPTIVE=adaptive,
-        CLOSELY=schedule.double or (batch.n > PLAIN_SUMS and not batch.reduced),
+        CLOSELY=schedule.storage.itemsize > 4 or (batch.n > PLAIN_SUMS and not batch.reduced),
+        COMPLEX=schedule.complex,
         num_stages=schedule.hardware.stages(),
         num_warps=schedule.product_warps(),
     )
 
 
-def panel_count(batch: Batch) -> int:
-    return int(triton.cdiv(batch.n - 1, PANEL.value))
+def panel_count(schedule: Schedule, batch: Batch) -> int:
+    return int(triton.cdiv((batch.n - 1) * (1 + schedule.complex), PANEL.value))
 
 
 def make_panels(schedule: Schedule, batch: Batch) -> Buffer:
     """Moves the reflectors out of `batch.work`. An adaptive batch takes all as coarse, until that is known."""
-    count = panel_count(batch)
-    panels = schedule.reserve(schedule.storage, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
+    count = panel_count(schedule, batch)
+    panels = schedule.reserve(schedule.real, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
     _launch(schedule, batch, panels, coarse=batch.adaptive, adaptive=False)
     return panels
 

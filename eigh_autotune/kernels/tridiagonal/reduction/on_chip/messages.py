@@ -4,6 +4,8 @@ A box (see `mailbox.py`) is a list of lines of TILE words. Block i has BOUND + 1
 block column, then its part of the row a. TALLIED parts (`tallies.py`) share the first four of them. The scalar lines
 follow. Each starts with eight groups of words, and a scalar is the sum of its groups over those lines; the last group
 holds single words instead.
+
+All words are real. The two halves of a complex tile's threads each send and receive one part, in boxes of their own.
 """
 
 from typing import NamedTuple
@@ -11,8 +13,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.common.field import Number, is_complex
 from eigh_autotune.kernels.common.numbers import by_width, real_type
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import poll, send, tagged, word
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import BOXES, poll, send, tagged, word
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import whole
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import (
     KEPT,
     add_term,
@@ -22,7 +26,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import (
     terms_in,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import tiles
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, count, in_any_lane, store
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, count, in_any_lane, store, word_bytes
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import Place, by_row, column_offsets, only, total
 
 TILE = gl.constexpr(128)
@@ -44,6 +48,7 @@ class Member(NamedTuple):
     bj: gl.tensor
     blocks: gl.tensor
     lines: gl.tensor  # From `own_lines`.
+    part: gl.tensor  # 1 if it carries imaginary parts.
 
 
 @gluon.constexpr_function
@@ -100,24 +105,38 @@ def send_part(
 
 @gluon.jit
 def _send_among(
-    Runs: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
+    Runs: gl.tuple, tag: gl.tensor, row: gl.tensor, m: Number, at: Place, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> None:
     """Registers cannot be indexed, so branches find the row among the eight of each thread."""
     if COUNT == 1:
-        entries = total(only(m, by_row(count(8) == FIRST)), 0)
-        store(Runs + column_offsets(TILE), tagged(entries, tag), True, by_width(m.dtype, 4, 2), FIRST)
+        entries = total(only(whole(m, at), by_row(count(8) == FIRST)), 0)
+        for part in gl.static_range(len(Runs)):
+            words = tagged(entries[part] if is_complex(entries) else entries, tag)
+            store(Runs[part] + column_offsets(TILE), words, True, by_width(tag.dtype, 4, 2), FIRST)
     elif row & (64 if COUNT == 8 else COUNT // 2) == 0:
-        _send_among(Runs, tag, row, m, FIRST, COUNT // 2)
+        _send_among(Runs, tag, row, m, at, FIRST, COUNT // 2)
     else:
-        _send_among(Runs, tag, row, m, FIRST + COUNT // 2, COUNT // 2)
+        _send_among(Runs, tag, row, m, at, FIRST + COUNT // 2, COUNT // 2)
 
 
 @gluon.jit
-def send_row(Mail: gl.tensor, start: gl.tensor, tag: gl.tensor, row: gl.tensor, m: gl.tensor, at: Place) -> None:
-    """Sends a row of the tile to the line at `start`."""
-    WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
+def send_row(
+    Mail: gl.tensor,
+    box: gl.tensor,
+    tag: gl.tensor,
+    row: gl.tensor,
+    m: Number,
+    at: Place,
+    own: Member,
+    BOUND: gl.constexpr,
+) -> None:
+    """Sends a row of the stowed tile as its block of a. The threads that hold it send both parts."""
+    WIDTH: gl.constexpr = word_bytes(m)
+    APART: gl.constexpr = BOXES * box_words(BOUND)
+    start = box - own.part * APART + line(own.bj, BOUND, BOUND)
     if at.row == at.start + WIDTH * (row & 60):
-        _send_among(word(Mail, start, (at.column - at.start) >> (WIDTH // 4 + 1)), tag, row, m, 0, 8)
+        Runs = word(Mail, start, (at.column - at.start) >> (WIDTH // 4 + 1))
+        _send_among((Runs, Runs + APART) if is_complex(at.zero) else (Runs,), tag, row, m, at, 0, 8)
 
 
 @gluon.jit
@@ -161,7 +180,7 @@ def receive(
 
     `last` is where it keeps this box's two tallies, or None.
     """
-    t, bi, bj, blocks, lines = own
+    t, bi, bj, blocks, lines, _ = own
     if BOUND > SMALL_TEAM:  # A poll that comes too soon delays the very words that it waits for.
         while clock() - sent < ((FLIGHT if last is None else FLIGHT // 2) * blocks).to(gl.uint32):
             pass

@@ -15,7 +15,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.numbers import tile_position
+from eigh_autotune.kernels.common.field import real_part
+from eigh_autotune.kernels.common.numbers import by_width, tile_position
 from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -37,12 +38,12 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     TILE,
     Member,
     box_words,
-    line,
     own_lines,
     receive,
     send_row,
     tile_count,
 )
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import AHEAD, NEEDED, stowed, stowed_reflected, whole
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import KEPT, forget
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import share_out, tiles
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, held, held_one, load, store, thread_index
@@ -53,7 +54,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     load_tile,
     store_tile,
 )
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import find_parts, reflected
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import find_parts
 
 
 @gluon.jit(do_not_specialize=["top", "floor", "first", "end", "teams"])
@@ -72,13 +73,17 @@ def _eliminate(
     BOUND: gl.constexpr,
     REDUCED: gl.constexpr,
     TALLIED: gl.constexpr,
+    COMPLEX: gl.constexpr,
 ) -> None:
     """Eliminates the rows from `top` down to just above the next multiple of TILE, or `floor`.
 
     i names rows, j columns. Programs past the first `teams` teams are those that `Rounds` has go ahead.
     """
-    t, one = held(thread_index() & (TILE - 1)), held_one()
-    at = lay_out(Work.dtype.element_ty, t, TILE, LINES + 8 * BOXES * TALLIED)  # Four lines hold KEPT bytes.
+    PARTS: gl.constexpr = 1 + COMPLEX
+    real: gl.constexpr = Work.dtype.element_ty
+    t, one, part = held(thread_index() & (TILE - 1)), held_one(), thread_index() // TILE if COMPLEX else 0
+    # Four lines hold KEPT bytes of each part.
+    at = lay_out(real, COMPLEX, t, TILE, LINES + 8 * BOXES * TALLIED, by_width(real, 0, AHEAD * COMPLEX))
     parts, zero = find_parts(at, REDUCED), at.zero
     blocks, program, team = gl.cdiv(top, TILE), gl.program_id(0), 0
     if program >= teams * tile_count(blocks):
@@ -87,25 +92,25 @@ def _eliminate(
         blocks, top, first, end = blocks - 1, (blocks - 1) * TILE, 0, teams
     index = program // tile_count(blocks)
     bi, bj = tile_position(program % tile_count(blocks))
-    team, base, last = team + index, (blocks - 1) * TILE, bi == blocks - 1
+    team, base, last = (team + index) * PARTS + part, (blocks - 1) * TILE, bi == blocks - 1
     stop = gl.maximum(base, floor)
-    own = Member(t, bi, bj, blocks, own_lines(t, blocks, BOUND))
+    own = Member(t, bi, bj, blocks, own_lines(t, blocks, BOUND), part)
     turn, patience = gl.to_tensor(FIRST_TURN), gl.to_tensor(PATIENCE)
-    copies = at.entry + 4 * t + LINES * at.line  # Of each box's tallies, on both sides.
+    copies = at.entry + 4 * t + LINES * at.line + part * 2 * BOXES * KEPT  # Of each box's tallies, on both sides.
     if TALLIED:
         forget(copies, 2 * BOXES)
 
     for b in range(first + index, end, teams):
-        A = Work + N.to(gl.int64) * N * b
+        A = Work + N.to(gl.int64) * N * b * PARTS
         i, j = indices(TILE)
         i, j = bi * TILE + i, bj * TILE + j
-        m = load_tile(A + (i * N + j), (i < top) & (j < N))
+        m = stowed(load_tile(A, i * N + j, (i < top) & (j < N), COMPLEX), at)
         alpha_i, alpha_j = top - 1 - bi * TILE, top - 1 - bj * TILE
-        row_i = load(word(A, top * N + bi * TILE, t), zero, t <= alpha_i)
-        row_j = load(word(A, top * N + bj * TILE, t), zero, t <= alpha_j)
+        row_i = load(word(A, (top * N + bi * TILE) * PARTS, t * PARTS), zero, t <= alpha_i)
+        row_j = load(word(A, (top * N + bj * TILE) * PARTS, t * PARTS), zero, t <= alpha_j)
         if last:
             box, tag = open_box(team, turn, one, box_words(BOUND), Mail.dtype.element_ty)
-            send_row(Mail, box + line(bj, BOUND, BOUND), tag, alpha_i, m, at)
+            send_row(Mail, box, tag, alpha_i, m, at, own, BOUND)
         tl.debug_barrier()  # The last matrix's lines have been read.
         publish(at, t, (alpha_i, alpha_j), (zero, zero, row_i), (zero, zero, row_j), REDUCED)
 
@@ -116,25 +121,25 @@ def _eliminate(
             multiply_and_send(Mail, box, tag, m, at, own, alpha_i, BOUND, TALLIED)
             sent = clock()
             if k < top:  # At first there is no lag. The branch also keeps this work behind the sends.
-                m = reflected(m, at, parts, VI, VJ)
+                m = stowed_reflected(m, at, parts, VI, VJ)
             if last & (k - 1 > stop):
                 next_box, next_tag = open_box(team, turn, one, box_words(BOUND), Mail.dtype.element_ty)
-                send_row(Mail, next_box + line(bj, BOUND, BOUND), next_tag, alpha_i - 1, m, at)
+                send_row(Mail, next_box, next_tag, alpha_i - 1, m, at, own, BOUND)
 
             tallies = copies + 2 * KEPT * (turn & BOXES - 1) if TALLIED else None
             got, patience = receive(Mail, box, tag, own, k - 1 - base, sent, patience, tallies, BOUND)
-            new_i, new_j = advance(at, t, got, (alpha_i, alpha_j), BOUND)
-            store(word(A, k * N + bj * TILE, t), new_j[0], last & (t <= alpha_j))
+            new_i, new_j = advance(at, own, got, (alpha_i, alpha_j), BOUND)
+            store(word(A, (k * N + bj * TILE) * PARTS, t * PARTS), new_j[0], last & (t <= alpha_j))
             publish(at, t, (alpha_i - 1, alpha_j - 1), new_i, new_j, REDUCED)
 
         i, j = indices(TILE)
         i, j = bi * TILE + i, bj * TILE + j
-        store_tile(A + (i * N + j), reflected(m, at, parts, VI, VJ), i < stop)
+        store_tile(A, i * N + j, whole(stowed_reflected(m, at, parts, VI, VJ), at), i < stop)
         row, column = load_entry(at, ROW), bj * TILE + t
-        store(word(A, stop * N, column), row, last & (column < stop))
+        store(word(A, stop * N * PARTS, column * PARTS), row, last & (column < stop))
         done = last & (column >= stop) & (column < top)
-        store(word(D, b * N, column), row, done)
-        store(word(E, b * N, column), load_entry(at, BETAS), done)
+        store(word(D, b * N, column), real_part(row), done)
+        store(word(E, b * N * PARTS, column * PARTS), load_entry(at, BETAS), done)
         store(Status + b, gl.to_tensor(FAILED), patience == 0)
 
 
@@ -145,8 +150,11 @@ def _clear(Words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.
     tl.store(Words + i, 0, i < count)
 
 
-def capacity(slots: int) -> int:
-    """The highest row that can be eliminated with room for this many tiles."""
+def capacity(schedule: Schedule, occupancy: int) -> int:
+    """The highest row that can be eliminated with this many tiles on each processor."""
+    slots = occupancy * schedule.hardware.processors
+    if schedule.double and schedule.complex and schedule.hardware.shared_memory < NEEDED:
+        slots = min(slots, 1)  # That one is a lone program's.
     return TILE.value * max(blocks for blocks in range(BOUNDS.value[-1] + 1) if tiles(blocks) <= slots)
 
 
@@ -161,7 +169,7 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
     for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, slots, SMALL_TEAM.value):
         bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)
         launches.append((rounds, bound, words))
-        words += BOXES.value * (rounds.teams + rounds.ahead) * box_words(bound)
+        words += BOXES.value * (rounds.teams + rounds.ahead) * box_words(bound) * (1 + schedule.complex)
     mail = schedule.reserve(schedule.word, words)
     schedule.launch(_clear, triton.cdiv(words, 4096), mail, words, BLOCK=4096)
     for rounds, bound, offset in launches:
@@ -169,13 +177,14 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
         schedule.launch(
             _eliminate,
             rounds.programs,
-            *(batch.work, batch.diagonal, batch.subdiagonal, batch.status, mail.at(offset)),
+            *(batch.work, batch.diagonal, batch.betas, batch.status, mail.at(offset)),
             *(min(top, rounds.blocks * tile), stop),
             *(rounds.matrices.start, rounds.matrices.stop, rounds.teams, batch.padded),
             BOUND=bound,
             REDUCED=batch.reduced,
             TALLIED=can_tally and bound > SMALL_TEAM.value,  # Smaller teams gain nothing.
+            COMPLEX=schedule.complex,
             launch_cooperative_grid=True,  # The driver refuses programs that it cannot hold all at once.
-            num_warps=schedule.storage.itemsize,
+            num_warps=min(schedule.storage.itemsize, 8),
             maxnreg=168 if fullest > 2 * processors else 255,
         )

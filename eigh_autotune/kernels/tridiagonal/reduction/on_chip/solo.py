@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.numbers import by_width
+from eigh_autotune.kernels.common.field import Number, inner, is_complex, plus, real_part, select, summed, times
 from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
@@ -22,6 +22,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     store,
     thread_index,
     viewed,
+    word_bytes,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
@@ -54,16 +55,14 @@ X, V, W, ROW, BETAS, ABOVE, TERMS, LINES = (gl.constexpr(FIRST_FREE.value + k) f
 
 
 @gluon.jit
-def _publish(
-    at: Place, t: gl.tensor, k: gl.tensor, v: gl.tensor, w: gl.tensor, row: gl.tensor, REDUCED: gl.constexpr
-) -> gl.tensor:
+def _publish(at: Place, t: gl.tensor, k: gl.tensor, v: Number, w: Number, row: Number, REDUCED: gl.constexpr) -> Number:
     """Takes this thread's entries of the last reflector and of row k, and returns that of x."""
     if REDUCED:
         store_parts(at, v, w, v, w)
     else:
         store_entry(at, V, v)
         store_entry(at, W, w)
-    x = gl.where(t < k - 1, row, 0.0)
+    x = select(t < k - 1, row, 0.0)
     store_entry(at, X, x)
     store_entry(at, ROW, row, t <= k)
     tl.debug_barrier()
@@ -71,15 +70,16 @@ def _publish(
 
 
 @gluon.jit
-def _multiply(m: gl.tensor, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+def _multiply(m: Number, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.constexpr) -> Number:
     """Stores the shares of A x, and the row a unless the strip holds it. Returns the warp's terms of x'A x and a'x."""
-    SIZE: gl.constexpr = 16 * m.shape[0]
-    WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
+    SIZE: gl.constexpr = 16 * real_part(m).shape[0]
+    WIDTH: gl.constexpr = word_bytes(m)
     rows, columns = row_offsets(SIZE), column_offsets(SIZE)
     row_block, column_block = rows // 64, columns // 64
     x_columns, x_rows = load_columns(at, X, SIZE), load_rows(at, X, SIZE)
     if ROWS <= SIZE:
-        is_above, last = (at.row + WIDTH * rows == at.start + WIDTH * (k - 1)).to(m.dtype), row_block == ROWS // 64 - 1
+        is_above = (at.row + WIDTH * rows == at.start + WIDTH * (k - 1)).to(real_part(m).dtype)
+        last = row_block == ROWS // 64 - 1
         a = dots(m, is_above, 0, gl.maximum(column_block, ROWS // 64 - 1), ROWS // 64)
         owner = at.row == at.start + WIDTH * (k - 1 & 60)
         store(at.column + (ABOVE * at.line + WIDTH * columns), a, owner & (columns < ROWS), 16 // WIDTH)
@@ -87,10 +87,11 @@ def _multiply(m: gl.tensor, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.c
     diagonal = gl.where(rows < ROWS, row_block, -1)
     left, across = dots(m, x_columns, 1, 0, diagonal), dots(m, x_columns, 1, 0, diagonal + 1)
     store_shares(at.across, rows, across, ROWS)
-    form = gl.sum(only(across * x_rows, rows < ROWS), 0) + gl.sum(only(left * x_rows, (rows >= 64) & (rows < ROWS)), 0)
+    form = gl.sum(only(inner(across, x_rows), rows < ROWS), 0)
+    form += gl.sum(only(inner(left, x_rows), (rows >= 64) & (rows < ROWS)), 0)
     down = dots(m, x_rows, 0, column_block + 1, ROWS // 64)
     if ROWS <= SIZE:
-        sums = lane_sum(gl.where(count(2) == 0, form, gl.sum(only(across * is_above, last), 0)))
+        sums = lane_sum(select(count(2) == 0, form, summed(only(times(across, is_above), last), 0)))
         store_shares(at.down, columns, down, ROWS - 64)
         return sums
     else:
@@ -99,11 +100,11 @@ def _multiply(m: gl.tensor, at: Place, parts: gl.tuple, k: gl.tensor, ROWS: gl.c
 
 
 @gluon.jit
-def _totals(at: Place, terms: gl.tensor) -> gl.tensor:
+def _totals(at: Place, terms: Number) -> Number:
     """The sums of the warps' terms. This waits for all the warps, and so for their shares too."""
     WARPS: gl.constexpr = gl.num_warps()
     k, warp = count(4), held(thread_index() >> 5)
-    store(at.start + TERMS * at.line + by_width(terms.dtype, 4, 8) * (warp + WARPS * k), terms, k < 3)
+    store(at.start + TERMS * at.line + word_bytes(terms) * (warp + WARPS * k), terms, k < 3)
     tl.debug_barrier()
     fours = viewed(load_line(at, at.start, TERMS, count(4 * WARPS)), [WARPS, 4])
     return total(viewed(total(fours, 1), [4, WARPS // 4]), 1)
@@ -122,7 +123,7 @@ def _owned(t: gl.tensor, SIZE: gl.constexpr, ROWS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _gather(at: Place, k: gl.tensor, first: gl.tensor, SIZE: gl.constexpr, ROWS: gl.constexpr) -> tuple[gl.tensor, ...]:
+def _gather(at: Place, k: gl.tensor, first: gl.tensor, SIZE: gl.constexpr, ROWS: gl.constexpr) -> tuple[Number, ...]:
     """This thread's entries of A x and of a, and a's diagonal entry."""
     if ROWS > SIZE:
         corner = load(strip_entry(at, k - 1, k - 1, LINES), at.zero)
@@ -130,19 +131,16 @@ def _gather(at: Place, k: gl.tensor, first: gl.tensor, SIZE: gl.constexpr, ROWS:
         y = add_shares(at, True) + add_shares(at, False)
         y = gl.where(count(2) == 0, y, add_shares(moved(at, _in_strip(first, SIZE) - first), True))
     else:
-        corner, a = (
-            load(at.start + ABOVE * at.line + by_width(at.zero.dtype, 4, 8) * (k - 1), at.zero),
-            load_entry(at, ABOVE),
-        )
-        y = add_shares(at, True) if ROWS == SIZE else gl.where(first < ROWS, add_shares(at, True), 0.0)
+        corner, a = load(at.start + ABOVE * at.line + word_bytes(at.zero) * (k - 1), at.zero), load_entry(at, ABOVE)
+        y = add_shares(at, True) if ROWS == SIZE else select(first < ROWS, add_shares(at, True), 0.0)
         if ROWS > 64:
-            y += gl.where(first < ROWS - 64, add_shares(at, False), 0.0)
-    return y, a, corner
+            y = plus(y, select(first < ROWS - 64, add_shares(at, False), 0.0))
+    return y, a, real_part(corner)
 
 
 @gluon.jit
 def _eliminate_block(
-    m: gl.tensor,
+    m: Number,
     at: Place,
     parts: gl.tuple,
     thread: gl.tensor,
@@ -151,28 +149,29 @@ def _eliminate_block(
     top: gl.tensor,
     ROWS: gl.constexpr,
     REDUCED: gl.constexpr,
-) -> gl.tensor:
+) -> Number:
     """Eliminates rows `top` to ROWS - 63, where `top` <= ROWS."""
-    SIZE: gl.constexpr = 16 * m.shape[0]
-    WIDTH: gl.constexpr = by_width(m.dtype, 4, 8)
+    SIZE: gl.constexpr = 16 * real_part(m).shape[0]
+    WIDTH: gl.constexpr = word_bytes(m)
+    PARTS: gl.constexpr = 1 + is_complex(m)
     first = thread & (SIZE - 1)
     t = _owned(first, SIZE, ROWS)
     own = moved(at, t - first)
-    x, Reflector = load_entry(own, X), A + (top * N + t)
+    x, Reflector = load_entry(own, X), A + (top * N + t) * PARTS
     EACH_OWN: gl.constexpr = 32 * gl.num_warps() == SIZE
     once = gl.where(count(t.shape[0]) == 0, EACH_OWN or thread < SIZE, thread < 64)  # One owner of each entry.
     for k in range(top, ROWS - 64, -1):
         alpha = load(at.start + ROW * at.line + WIDTH * (k - 1), at.zero)
-        xx = lane_sum(gl.sum(gl.where(once, x * x, 0.0), 0))
+        xx = lane_sum(gl.sum(gl.where(once, inner(x, x), 0.0), 0))
         sums = _multiply(m, at, parts, k, ROWS)
-        sums = _totals(at, gl.where(count(4) == 0, xx, gl.where(count(4) == 1, pick(sums, 0), pick(sums, 1))))
+        sums = _totals(at, select(count(4) == 0, xx, select(count(4) == 1, pick(sums, 0), pick(sums, 1))))
         y, a, corner = _gather(at, k, first, SIZE, ROWS)
-        beta, step = reflector(alpha, pick(sums, 0), pick(sums, 1), pick(sums, 2), corner)
+        beta, step = reflector(alpha, pick(real_part(sums), 0), pick(real_part(sums), 1), pick(sums, 2), corner)
         v, w, row = extend(step, x, y, a, t == k - 1)
         if ROWS > SIZE:  # Its dead rows give no true products.
             w = gl.where(t < k, w, 0.0)
         store(Reflector, v, t < k)
-        Reflector -= N
+        Reflector -= N * PARTS
         store_entry(own, BETAS, beta, t == k - 1)
         x = _publish(own, t, k - 1, v, w, row, REDUCED)
         m = reflected(m, at, parts, V, V)
@@ -190,13 +189,15 @@ def _eliminate_alone(
     ROWS: gl.constexpr,
     STOP: gl.constexpr,
     REDUCED: gl.constexpr,
+    COMPLEX: gl.constexpr,
     CHAINED: gl.constexpr = False,
 ) -> None:
     """Eliminates rows `top` to STOP + 1, where `top` <= ROWS. Rows from SIZE on are a strip."""
     follow(CHAINED)
+    PARTS: gl.constexpr = 1 + COMPLEX
     b, thread = gl.program_id(0).to(gl.int64), held(thread_index())
-    A, first = Work + b * N * N, thread & (SIZE - 1)
-    at = lay_out(Work.dtype.element_ty, first, max(SIZE, ROWS), LINES + 64 * (ROWS > SIZE))
+    A, first = Work + b * N * N * PARTS, thread & (SIZE - 1)
+    at = lay_out(Work.dtype.element_ty, COMPLEX, first, max(SIZE, ROWS), LINES + 64 * (ROWS > SIZE))
     parts, t = find_parts(at, REDUCED), _owned(first, SIZE, ROWS)
     rows, columns = by_row(row_offsets(SIZE)), by_column(column_offsets(SIZE))
     lower = (rows < ROWS) & (columns // 64 <= rows // 64)
@@ -204,25 +205,26 @@ def _eliminate_alone(
     if ROWS > SIZE:
         load_strip(at, A, N, top, SIZE, LINES)
     i, j = indices(SIZE)
-    m = load_tile(A + (i * N + j), lower & (i < top))
-    _publish(moved(at, t - first), t, top, at.zero, at.zero, load(A + (top * N + t), at.zero, t < top), REDUCED)
+    m = load_tile(A, i * N + j, lower & (i < top), COMPLEX)
+    row = load(A + (top * N + t) * PARTS, at.zero, t < top)
+    _publish(moved(at, t - first), t, top, at.zero, at.zero, row, REDUCED)
     for LIVE in gl.static_range(ROWS, STOP, -64):
         m = _eliminate_block(m, at, parts, thread, A, N, gl.minimum(top, LIVE), LIVE, REDUCED)
 
     t = _owned(held(first), SIZE, ROWS)
     row, done = load_entry(moved(at, t - first), ROW), (t >= STOP) & (t < top)
-    store(D + (b * N + t), row, done)
-    store(E + (b * N + t), load_entry(moved(at, t - first), BETAS), done)
+    store(D + (b * N + t), real_part(row), done)
+    store(E + (b * N + t) * PARTS, load_entry(moved(at, t - first), BETAS), done)
     if STOP > 0:
         i, j = indices(SIZE)
-        store_tile(A + (i * N + j), m, lower & (rows < STOP))
-        store(A + (STOP * N + t), row, t < STOP)
+        store_tile(A, i * N + j, m, lower & (rows < STOP))
+        store(A + (STOP * N + t) * PARTS, row, t < STOP)
 
 
 def solo_capacity(schedule: Schedule, batch: int) -> int:
     """The highest row that one program should eliminate. A strip is slower than a team, but takes one processor."""
     hardware = schedule.hardware
-    if schedule.double:
+    if schedule.storage.itemsize > 4:
         return 128
     return 320 if 2 * batch > hardware.processors and hardware.shared_memory > 150 * 1024 else 256
 
@@ -234,12 +236,13 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
             schedule.launch(
                 _eliminate_alone,
                 batch.size,
-                *(batch.work, batch.diagonal, batch.subdiagonal, top, batch.padded),
+                *(batch.work, batch.diagonal, batch.betas, top, batch.padded),
                 SIZE=size,
                 ROWS=min(rows, -(-top // 64) * 64),
                 STOP=stop,
                 REDUCED=batch.reduced,
-                num_warps=size * schedule.storage.itemsize // 128,
+                COMPLEX=schedule.complex,
+                num_warps=min(size * schedule.storage.itemsize // 128, 8),
                 # Given no limit, the ptxas of CUDA 13 settles for 128 registers and spills half of the tile.
                 maxnreg=168 if size * schedule.storage.itemsize == 512 else 255,
             )

@@ -4,14 +4,24 @@ Scalars, and small tensors that lie wholly in a thread, derive from `thread_inde
 takes them to be the same in all. That does no harm as long as memory and other threads are reached only through this
 module, and it leaves each address and each barrier to the kernel.
 
-An address is a pointer to global memory, or an integer that counts bytes of shared memory.
+An address is a pointer to global memory, or an integer that counts bytes of shared memory. A complex number's
+parts (`field.py`) lie side by side in the first, and the imaginary one IMAGINARY words on in the second.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.common.field import Number, is_complex
 from eigh_autotune.kernels.runtime.releases import SHARED_BASE
+
+IMAGINARY = gl.constexpr(128)
+
+
+@gluon.constexpr_function
+def word_bytes(x: Number) -> int:
+    """Of a real number, or of one part."""
+    return (x[0] if isinstance(x, tuple | tl.tuple) else x).dtype.primitive_bitwidth // 8
 
 
 @gluon.constexpr_function
@@ -27,13 +37,17 @@ def count(SIZE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def spread(x: gl.tensor, VIEW: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
+def spread(x: Number, VIEW: gl.constexpr, SHAPE: gl.constexpr) -> Number:
     """x reshaped to VIEW and broadcast to SHAPE, with its registers in row-major order."""
-    return gl.convert_layout(x.reshape(VIEW), _layout(SHAPE, gl.num_warps()), assert_trivial=True).broadcast_to(SHAPE)
+    if is_complex(x):
+        return spread(x[0], VIEW, SHAPE), spread(x[1], VIEW, SHAPE)
+    else:
+        x = gl.convert_layout(x.reshape(VIEW), _layout(SHAPE, gl.num_warps()), assert_trivial=True)
+        return x.broadcast_to(SHAPE)
 
 
 @gluon.jit
-def viewed(x: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+def viewed(x: Number, SHAPE: gl.constexpr) -> Number:
     return spread(x, SHAPE, SHAPE)
 
 
@@ -45,6 +59,12 @@ def thread_index() -> gl.tensor:
 @gluon.jit
 def clock() -> gl.tensor:
     return gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.uint32, False, 1)
+
+
+@gluon.jit
+def keep_order() -> None:
+    """The compiler moves no access to memory across this, and so cannot load early what it has no registers for."""
+    gl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -83,10 +103,12 @@ def held_one() -> gl.tensor:
 
 
 @gluon.jit
-def lane_sum(x: gl.tensor, LANES: gl.constexpr = 32) -> gl.tensor:
+def lane_sum(x: Number, LANES: gl.constexpr = 32) -> Number:
     """The sum over each aligned group of lanes, in all of them."""
     if LANES == 1:
         return x
+    elif is_complex(x):
+        return lane_sum((x[0] + _from_lane(x[0], LANES // 2), x[1] + _from_lane(x[1], LANES // 2)), LANES // 2)
     else:
         return lane_sum(x + _from_lane(x, LANES // 2), LANES // 2)
 
@@ -116,11 +138,19 @@ def _integer(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load(address: gl.tensor, other: gl.tensor, mask: gl.tensor = True, RUN: gl.constexpr = 1) -> gl.tensor:
-    """Words of the type of `other`, or that where masked. They go in aligned runs, which share their mask."""
-    ptx: gl.constexpr = _access("ld", address.dtype, other.dtype, RUN, 0)
-    operands = [other, _integer(address), gl.to_tensor(mask).to(gl.int32)]
-    return gl.inline_asm_elementwise(ptx[0], ptx[1], operands, other.dtype, False, RUN)
+def _imaginary(address: gl.tensor, x: gl.tuple) -> gl.tensor:
+    return address + (1 if address.dtype.is_ptr() else IMAGINARY * word_bytes(x))
+
+
+@gluon.jit
+def load(address: gl.tensor, other: Number, mask: gl.tensor = True, RUN: gl.constexpr = 1) -> Number:
+    """Numbers of the type of `other`, or that where masked. Words go in aligned runs, which share their mask."""
+    if is_complex(other):
+        return load(address, other[0], mask, RUN), load(_imaginary(address, other), other[1], mask, RUN)
+    else:
+        ptx: gl.constexpr = _access("ld", address.dtype, other.dtype, RUN, 0)
+        operands = [other, _integer(address), gl.to_tensor(mask).to(gl.int32)]
+        return gl.inline_asm_elementwise(ptx[0], ptx[1], operands, other.dtype, False, RUN)
 
 
 @gluon.jit
@@ -135,9 +165,13 @@ def load_by_warp(address: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store(
-    address: gl.tensor, value: gl.tensor, mask: gl.tensor = True, RUN: gl.constexpr = 1, SITE: gl.constexpr = 0
+    address: gl.tensor, value: Number, mask: gl.tensor = True, RUN: gl.constexpr = 1, SITE: gl.constexpr = 0
 ) -> None:
     """The compiler merges like stores of two branches, and copies each word to do so, unless their SITEs differ."""
-    ptx: gl.constexpr = _access("st", address.dtype, value.dtype, RUN, SITE)
-    operands = [value, _integer(address), gl.to_tensor(mask).to(gl.int32)]
-    gl.inline_asm_elementwise(ptx[0], ptx[1], operands, value.dtype, False, RUN)
+    if is_complex(value):
+        store(address, value[0], mask, RUN, SITE)
+        store(_imaginary(address, value), value[1], mask, RUN, SITE)
+    else:
+        ptx: gl.constexpr = _access("st", address.dtype, value.dtype, RUN, SITE)
+        operands = [value, _integer(address), gl.to_tensor(mask).to(gl.int32)]
+        gl.inline_asm_elementwise(ptx[0], ptx[1], operands, value.dtype, False, RUN)

@@ -8,6 +8,7 @@ zero, which over n steps shrinks the matrix by up to n eps.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.common.field import Number, conjugate, fma, real_part
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import count, held, load, spread, thread_index, viewed
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
@@ -95,11 +96,11 @@ def _on_tensor_cores(m: gl.tensor, parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def reflected(m: gl.tensor, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> gl.tensor:
+def reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
     """From the parts if there are any, else from the lines of v at VI and VJ, each followed by that of w."""
     if len(parts) == 0:
-        SIZE: gl.constexpr = 16 * m.shape[0]
-        m += by_row(load_rows(at, VI, SIZE)) * by_column(load_columns(at, VJ + 1, SIZE))
-        return m + by_row(load_rows(at, VI + 1, SIZE)) * by_column(load_columns(at, VJ, SIZE))
+        SIZE: gl.constexpr = 16 * real_part(m).shape[0]
+        m = fma(by_row(conjugate(load_rows(at, VI, SIZE))), by_column(load_columns(at, VJ + 1, SIZE)), m)
+        return fma(by_row(conjugate(load_rows(at, VI + 1, SIZE))), by_column(load_columns(at, VJ, SIZE)), m)
     else:
         return _on_tensor_cores(m, parts)

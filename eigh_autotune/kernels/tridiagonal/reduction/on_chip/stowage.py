@@ -1,0 +1,103 @@
+"""Keeps the imaginary part of a complex128 tile (`tiles.py`) in shared memory: the real part fills half the registers.
+
+Such a tile is carried from step to step `stowed`, and a step takes the part through the registers a quarter at a time.
+Tiles of other types stay whole.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from eigh_autotune.kernels.common.field import Number, is_complex, plus
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
+    count,
+    keep_order,
+    load,
+    store,
+    thread_index,
+    viewed,
+    word_bytes,
+)
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
+    Place,
+    dots,
+    halves,
+    load_columns,
+    load_rows,
+    moved,
+    together,
+)
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import reflected
+
+# Bytes ahead of the lines. The part runs on into the first four of those, which only reduced precision uses.
+AHEAD = gl.constexpr((128 - 8) * 1024)
+NEEDED = 224 * 1024  # With the lines and the shares.
+
+
+@gluon.constexpr_function
+def _is_stowed(zero: Number) -> bool:
+    return is_complex(zero) and word_bytes(zero) == 8
+
+
+@gluon.jit
+def _entries(at: Place) -> gl.tensor:
+    """In pairs, with those of neighbouring threads side by side."""
+    return at.start - AHEAD + 16 * thread_index() + viewed((count(64) >> 1) * 4096, [8, 8])
+
+
+@gluon.jit
+def stowed(m: Number, at: Place) -> Number:
+    if _is_stowed(at.zero):
+        store(_entries(at), m[1], True, 2)
+        return m[0]
+    else:
+        return m
+
+
+@gluon.jit
+def whole(m: Number, at: Place) -> Number:
+    if _is_stowed(at.zero):
+        return m, load(_entries(at), at.zero[0], True, 2)
+    else:
+        return m
+
+
+@gluon.jit
+def _quarter(m: gl.tensor, at: Place, ROW: gl.constexpr, COLUMN: gl.constexpr) -> tuple[Number, gl.tensor, Place]:
+    """With where its imaginary part lies, and its place in the lines."""
+    entries = halves(halves(_entries(at), 0)[ROW], 1)[COLUMN]
+    both = halves(halves(m, 0)[ROW], 1)[COLUMN], load(entries, at.zero[0], True, 2)
+    return both, entries, moved(at, 0, 64 * ROW, 64 * COLUMN)
+
+
+@gluon.jit
+def _quarter_dots(
+    m: gl.tensor, at: Place, X: gl.constexpr, AXIS: gl.constexpr, KEPT: gl.constexpr, SUMMED: gl.constexpr
+) -> Number:
+    both, _, here = _quarter(m, at, KEPT if AXIS == 1 else SUMMED, SUMMED if AXIS == 1 else KEPT)
+    return dots(both, load_columns(here, X, 64) if AXIS == 1 else load_rows(here, X, 64), AXIS)
+
+
+@gluon.jit
+def stowed_dots(m: Number, at: Place, X: gl.constexpr, x: Number, AXIS: gl.constexpr) -> Number:
+    """`dots` with x, which is this thread's part of the line X."""
+    if _is_stowed(at.zero):
+        first = plus(_quarter_dots(m, at, X, AXIS, 0, 0), _quarter_dots(m, at, X, AXIS, 0, 1))
+        second = plus(_quarter_dots(m, at, X, AXIS, 1, 0), _quarter_dots(m, at, X, AXIS, 1, 1))
+        return together(first[0], second[0], 0), together(first[1], second[1], 0)
+    else:
+        return dots(m, x, AXIS)
+
+
+@gluon.jit
+def stowed_reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
+    if _is_stowed(at.zero):
+        done: gl.tuple = ()
+        for quarter in gl.static_range(4):
+            keep_order()
+            both, entries, here = _quarter(m, at, quarter // 2, quarter % 2)
+            real, imaginary = reflected(both, here, parts, VI, VJ)
+            store(entries, imaginary, True, 2)
+            done += (real,)
+        return together(together(done[0], done[1], 1), together(done[2], done[3], 1), 0)
+    else:
+        return reflected(m, at, parts, VI, VJ)
