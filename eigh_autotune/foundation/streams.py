@@ -15,6 +15,20 @@ def waiter(device: torch.device) -> Callable[[], object]:
     return torch.cuda.current_stream(device).synchronize if device.type == "cuda" else int
 
 
+def reader(scalar: torch.Tensor) -> Callable[[], float]:
+    """Gives its value, without waiting for what is queued meanwhile."""
+    if not scalar.is_cuda:
+        return scalar.item
+    copy, arrived = scalar.to("cpu", non_blocking=True), torch.Event(scalar.device)
+    arrived.record(torch.accelerator.current_stream(scalar.device))
+
+    def read() -> float:
+        arrived.synchronize()
+        return copy.item()
+
+    return read
+
+
 def fork(main: Stream, sides: Sequence[Stream]) -> None:
     for side in sides:
         side.wait_stream(main)

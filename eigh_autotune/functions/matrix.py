@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import promise
-from eigh_autotune.foundation import torch_internals
+from eigh_autotune.foundation import streams, torch_internals
 from eigh_autotune.functions import scalars, slopes, spectral
 from eigh_autotune.functions.lists import in_batches
 from eigh_autotune.functions.scalars import Scalar
@@ -37,6 +37,7 @@ class Spectrum(NamedTuple):
     w: Tensor
     accuracy: Accuracy
     entry: str  # Its place in the caller's list, if there is one.
+    checks: list[Callable[[], object]]  # To be run once the result is queued, so that the device need not wait.
 
 
 # f at the eigenvalues, the derivative, and what else that needs.
@@ -143,11 +144,21 @@ def _domain(name: str, floor: float | None, zero: bool, negative: bool) -> Calla
 
 
 def _admit(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
-    _, w, accuracy, entry = spectrum
+    w = spectrum.w
     if (zero and negative) or w.shape[-1] == 0:
         return w
-    if torch_internals.is_eager(w) and w.numel() and not w.is_meta and w.min().item() > 0:  # In one launch.
-        return w
+    if torch_internals.is_eager(w) and w.numel() and not w.is_meta:  # One launch settles most batches.
+        if not zero:  # Then a value is taken as it is, or refused.
+            least = streams.reader(w.min())
+            spectrum.checks.append(lambda: least() > 0 or _examine(name, zero, negative, spectrum))
+            return w
+        if w.min().item() > 0:
+            return w
+    return _examine(name, zero, negative, spectrum)
+
+
+def _examine(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
+    _, w, accuracy, entry, _ = spectrum
     if negative:
         holds, fault = w != 0, "is singular"
     elif zero:
@@ -177,8 +188,12 @@ def _apply(
     group: "ProcessGroup | None" = None,
 ) -> Matrices:
     def finish(a: Tensor, w: Tensor, q: Tensor, entry: str) -> Tensor:
-        f, derivative, more = rule(Spectrum(a, w, accuracy, entry))
-        return spectral.assemble(a, f, q, derivative, w, more)
+        spectrum = Spectrum(a, w, accuracy, entry, [])
+        f, derivative, more = rule(spectrum)
+        result = spectral.assemble(a, f, q, derivative, w, more)
+        for check in spectrum.checks:
+            check()
+        return result
 
     if isinstance(A, Tensor):
         if group is not None:

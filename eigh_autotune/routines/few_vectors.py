@@ -51,7 +51,7 @@ class FewVectors(Routine):
         imports.load("eigh_autotune.measure.gate")
         from eigh_autotune.measure import gate
 
-        matrices = gate.probes_for_proof(work.option.problem).matrices
+        matrices = gate.probes_for_proof(work.option.problem).matrices[: work.batch]  # Kernels fit no larger a batch.
         return work._replace(batch=len(matrices)), [matrices]
 
     def fault(self, arguments: Sequence[Tensor], results: Sequence[Tensor], option: Any) -> str | None:

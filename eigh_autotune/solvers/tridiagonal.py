@@ -24,11 +24,11 @@ class Tridiagonal(KernelSolver):
 
     name: Literal["tridiagonal"] = "tridiagonal"
     warps: Literal[1, 2, 4, 8] = 4  # Per matrix, in the single launch for n <= 64.
-    fused: bool = True  # Keep that launch for eigenvalues alone at n > 32, where the stages may be quicker.
+    fused: bool = True  # Keep that launch at n > 32 for complex matrices or values alone. The stages may be quicker.
     occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. Wider entries leave room for one.
     lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
     overlap: bool = True  # Prepare the back-transformation beside the search for eigenvalues.
-    slab: Literal[64, 128] = 128  # Eigenvectors per program in the back-transformation.
+    slab: Literal[32, 64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
     precision: Precision = "full"  # For the `fast` tier: 16 bits where that is quicker, or 11 if a matrix bears it.
 
@@ -72,11 +72,13 @@ class Tridiagonal(KernelSolver):
     def default(cls, problem: Problem) -> Self:
         """Work is spread thin while there is too little of it to fill a card."""
         n = problem.n
-        if n > FUSED:
+        if n > FUSED or (_can_unfuse(problem) and problem.vectors):
             rows = problem.batch * n
             # Few small matrices can bear adaptive precision, and the others pay for the attempt.
             precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
-            return cls(slab=128 if rows >= 12288 else 64, lanes=4 if rows <= 65536 else 1, precision=precision)
+            slab = 128 if rows >= 12288 and n > FUSED else 64
+            knobs = {"slab": slab, "lanes": 4 if rows <= 65536 else 1, "precision": precision, "fused": n > FUSED}
+            return cls.model_validate(knobs | ({} if n > FUSED else {"warps": 8}))
         if n <= 16:
             return cls(warps=1)
         # Wider entries need the registers of more warps.
@@ -157,8 +159,8 @@ class Tridiagonal(KernelSolver):
 
 
 def _can_unfuse(problem: Problem) -> bool:
-    """With vectors, the stages' panels would take many times the memory of so small a matrix."""
-    return 32 < problem.n <= FUSED and not problem.vectors
+    """With vectors, the stages' panels take many times the memory of so small a matrix. Only complex ones repay it."""
+    return 32 < problem.n <= FUSED and (problem.dtype.is_complex or not problem.vectors)
 
 
 def _precisions(problem: Problem) -> tuple[Precision, ...]:

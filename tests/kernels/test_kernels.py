@@ -57,7 +57,7 @@ def test_small_matrices_keep_the_promise_when_interpreted(interpret, kind, n, dt
         (65, SINGLE, True, False, "wilkinson_glued_rotated"),
         (129, DOUBLE, False, True, "dense(0)"),  # A column beyond the last panel.
         (65, torch.complex64, True, True, "dense(0)"),  # A column beyond the last panel.
-        (67, torch.complex128, False, True, "scattered"),
+        (37, torch.complex128, False, True, "scattered"),
         (131, SINGLE, False, True, "dense(2)"),  # Two levels of merges, with a panel of reflectors after each.
     ],
 )
@@ -116,7 +116,11 @@ def over_schedules(test):
 def test_workspace_follows_the_input(problem, hardware):
     workspace = schedule_of(problem, hardware).workspace
     padded = max(16, 1 << (problem.n - 1).bit_length()) if problem.n <= FUSED else -(-problem.n // 128) * 128
-    assert workspace <= (5 if problem.dtype.is_complex else 4.5) * problem._replace(n=padded).input_bytes
+    assert (
+        workspace
+        <= (4.5 if not problem.dtype.is_complex else 5 if problem.n > FUSED else 6.5)
+        * problem._replace(n=padded).input_bytes
+    )
     assert schedule_of(problem._replace(batch=10 * problem.batch), hardware).workspace <= 11 * workspace
 
 
@@ -134,6 +138,10 @@ def test_a_stages_scratch_is_given_to_the_next_and_other_room_is_not():
 def test_padding_does_not_multiply_the_memory_of_many_tiny_matrices(kind, n):
     problem = Problem(GPU, SINGLE, 2_000_000, n)
     assert kind.default(problem).schedule(problem, Hardware(90, 132, 227 * 1024)).workspace <= 4 * problem.input_bytes
+
+
+def is_one_launch(problem):
+    return problem.n <= FUSED and Tridiagonal.default(problem).fused
 
 
 def given_to(launch):
@@ -179,7 +187,7 @@ def eliminated(launch, batch):
 @over_schedules
 def test_every_row_is_eliminated_once_and_in_order(problem, hardware):
     launches = schedule_of(problem, hardware).launches
-    if problem.n <= FUSED and Tridiagonal.default(problem).fused:
+    if is_one_launch(problem):
         assert len(launches) == 1
         return
     reached = torch.full((problem.batch,), problem.n - 1)
@@ -201,7 +209,7 @@ def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem,
             applied += range(given["first_panel"], given["end_panel"])
             assert min(128 * len(applied), reflectors) <= given["entries"]
             assert (128 * len(applied) >= reflectors) == (given["entries"] == parts * given["N"])
-    assert applied == list(range(-(-reflectors // 128) if problem.vectors and problem.n > FUSED else 0))
+    assert applied == list(range(-(-reflectors // 128) if problem.vectors and not is_one_launch(problem) else 0))
 
 
 @over_schedules

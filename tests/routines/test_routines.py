@@ -113,16 +113,21 @@ def test_views_that_are_not_aligned_or_not_stored(run):
 
 
 def check_function(device, n):
-    """Half of the eigenvalues tie."""
+    """Half of the eigenvalues tie. A large matrix's errors are mostly the solve's, and are held to 5 times LAPACK's."""
     a, direction = with_values(torch.linspace(-1, 2, n, dtype=torch.double).clamp(min=0.5), 2), gaussian(2, n, n)
     exact = widen(a).requires_grad_()
     expected = torch.linalg.matrix_exp(exact)
     (gradient,) = torch.autograd.grad(expected, exact, widen(direction))
-    leaf = a.to(device).requires_grad_()
-    result = matrix_exp(leaf)
-    (ours,) = torch.autograd.grad(result, leaf, direction.to(device))
-    assert torch.equal(result, result.mT) and torch.equal(ours, ours.mT)
-    assert distance(result, expected.detach()) < 30 * EPS and distance(ours, (gradient + gradient.mT) / 2) < 30 * EPS
+
+    def errors(device):
+        leaf = a.to(device, copy=True).requires_grad_()
+        result = matrix_exp(leaf)
+        (ours,) = torch.autograd.grad(result, leaf, direction.to(device))
+        assert torch.equal(result, result.mT) and torch.equal(ours, ours.mT)
+        return distance(result, expected.detach()), distance(ours, (gradient + gradient.mT) / 2)
+
+    limits = [5 * error for error in errors("cpu")] if n > SIZES[-1] else [30 * EPS] * 2
+    assert all(error < limit for error, limit in zip(errors(device), limits, strict=True))
 
 
 def check_eigh_gradient(device, n):

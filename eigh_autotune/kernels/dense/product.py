@@ -15,6 +15,7 @@ from eigh_autotune.kernels.dense.tiles import (
     Matrices,
     as_column,
     as_row,
+    load_mirrored,
     load_tile,
     multiply,
     place,
@@ -31,7 +32,13 @@ WIDE = {"WIDTH": 128, "PARTS": 2, "DEPTH": 32, "num_warps": 4, "num_stages": 4}
 ALWAYS_WIDE = 256  # Above this size, wide tiles repay their padding.
 WIDE_IN_PARTS = {"WIDTH": 128, "PARTS": 1, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
 NARROW_IN_PARTS = {"WIDTH": 64, "PARTS": 1, "DEPTH": 64, "num_warps": 4}
-ASSEMBLED_IN_PARTS = 128  # Above this size, fp16 parts repay the pass over memory that makes them.
+ASSEMBLED_IN_PARTS = 256  # Above this size, fp16 parts repay the pass over memory that makes them.
+
+
+@triton.jit
+def _weights(At: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor, on_diagonal: tl.tensor) -> tl.tensor:
+    """A tile of the symmetric matrix whose upper triangle is given."""
+    return load_mirrored(At, i, j, n, 1) if on_diagonal else load_tile(At, i, j, n, n)
 
 
 @triton.jit(do_not_specialize=["batch", "tiles"])
@@ -43,6 +50,7 @@ def _product(
     C: tl.tensor,
     F: tl.tensor,
     Scales: tl.tensor,
+    Weights: tl.tensor,
     side: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -88,6 +96,10 @@ def _product(
                 left *= tl.load(F + b * terms + as_row(k, b), as_row(k, b) < terms, 0.0)
             total += multiply(left, load_tile(B, as_column(k, b), j, terms, columns, B_BY_COLUMNS))
     if C.dtype.element_ty == tl.float16:
+        if SYMMETRIC:
+            total *= _weights(Weights + b * rows * rows, i, j, rows, down == across)
+            if down != across:
+                store_left(C, Scales, b, top, edge, side, total, DEPTH)
         store_left(C, Scales, b, edge, top, side, total.T, DEPTH)
     elif SYMMETRIC:
         store_mirrored(C + b * rows * columns, i, j, rows, total, down == across)
@@ -132,7 +144,7 @@ def product(
     schedule.launch(
         _product,
         grid,
-        *(a.data, a.step, b.data, b.step, c.data, f or 0, 0, 0),
+        *(a.data, a.step, b.data, b.step, c.data, f or 0, 0, 0, 0),
         *(c.rows, c.columns, a.columns, batch, tiles),
         A_BY_COLUMNS=a.by_columns,
         B_BY_COLUMNS=b.by_columns,
@@ -156,13 +168,19 @@ class InParts:
     def reserve(self, scaled: bool = True) -> Parts:
         return Parts.reserve(self.schedule, self.batch, self.n, self.tiling, scaled)
 
-    def product(self, a: Parts, b: Parts, c: Matrices | Parts, symmetric: bool = False) -> None:
-        """`a` is stored by rows. Parts `c` are stored by columns, so that the transpose can be the next `a`."""
+    def product(
+        self, a: Parts, b: Parts, c: Matrices | Parts, symmetric: bool = False, weights: Matrices | None = None
+    ) -> None:
+        """`a` is stored by rows. Parts `c` are stored by columns, so that the transpose can be the next `a`.
+
+        Symmetric parts are multiplied, entry by entry, by the `weights` of their upper triangle.
+        """
         grid, tiles = _grid(self.batch, self.n, self.n, symmetric, self.tiling)
         self.schedule.launch(
             _product,
             grid,
-            *(a.data, 0, b.data, 0, c.data, a.scales, c.scales if isinstance(c, Parts) else 0, a.side),
+            *(a.data, 0, b.data, 0, c.data, a.scales, c.scales if isinstance(c, Parts) else 0),
+            *(weights.data if weights else 0, a.side),
             *(self.n, self.n, self.n, self.batch, tiles),
             B_BY_COLUMNS=b.by_columns,
             C_BY_COLUMNS=c.by_columns,

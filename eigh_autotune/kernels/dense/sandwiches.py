@@ -19,6 +19,7 @@ from eigh_autotune.kernels.dense.middle import differences, middle
 from eigh_autotune.kernels.dense.parts import Parts, split_factors, store_left, times_vectors
 from eigh_autotune.kernels.dense.product import InParts, product
 from eigh_autotune.kernels.dense.tiles import (
+    TINY,
     WIDEST,
     Matrices,
     flip,
@@ -88,7 +89,10 @@ def _whole(
         if FORM != "congruence":
             x = middle(x, flip(x), lines, b * n, i, j, n, FORM)
             x = multiply(multiply(q, x), flip(q))
-    store_tile(Out, i, j, n, n, tl.where(i <= j, x, flip(x)))
+    if WIDTH == TINY:  # The compiler would work out x again for its transpose, and round otherwise.
+        store_mirrored(Out, i, j, n, x, True)
+    else:
+        store_tile(Out, i, j, n, n, tl.where(i <= j, x, flip(x)))
 
 
 @triton.jit(do_not_specialize=["upper", "tiles"])
@@ -105,11 +109,15 @@ def _symmetrise(
     Size: tl.tensor,
     n: tl.tensor,
     tiles: tl.tensor,
+    Weights: tl.tensor,
     FORM: tl.constexpr,
     WIDTH: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """Mirrors a congruence's X, and for any other FORM writes the middle. An fp32 `Out` may be X itself."""
+    """Mirrors a congruence's X, and for any other FORM writes the middle. An fp32 `Out` may be X itself.
+
+    Beside a "mean" in fp16 parts, it writes the upper tiles of the divided differences to `Weights`.
+    """
     follow(CHAINED)
     b, k = (tl.program_id(0) // tiles).to(tl.int64), tl.arange(0, WIDTH)
     across, down = tile_position(tl.program_id(0) % tiles)
@@ -126,6 +134,8 @@ def _symmetrise(
         store_left(Out, Scales, b, top, edge, side, x, WIDTH)
         if down != across:
             store_left(Out, Scales, b, edge, top, side, x.T, WIDTH)
+        if FORM == "mean":
+            store_tile(Weights + b * n * n, i, j, n, n, differences((W, F, Slope, Size), b * n, i, j, n))
 
 
 def _four(lines: tuple[Parameter, ...]) -> list[Parameter | int]:
@@ -140,11 +150,23 @@ def _symmetric(
     out: Matrices | Parts,
     lines: tuple[Parameter, ...] = (),
     triangle: int = 0,
+    weights: Matrices | None = None,
 ) -> None:
     scales, side, width = (out.scales, out.side, out.depth) if isinstance(out, Parts) else (0, 0, MIRRORED)
     across = triton.cdiv(side or x.rows, width)
     tiles = across * (across + 1) // 2
-    arguments = (x.data, x.step, triangle, out.data, scales, side, *_four(lines), x.rows, tiles)
+    arguments = (
+        x.data,
+        x.step,
+        triangle,
+        out.data,
+        scales,
+        side,
+        *_four(lines),
+        x.rows,
+        tiles,
+        weights.data if weights else 0,
+    )
     schedule.launch(_symmetrise, batch * tiles, *arguments, FORM=form, WIDTH=width, num_warps=width // 8)
 
 
@@ -154,19 +176,16 @@ def _in_parts(
     parts = InParts(schedule, batch, q.rows)
     vectors, left, between = parts.reserve(scaled=False), parts.reserve(), parts.reserve()
     split_factors(schedule, batch, q, right=vectors)
-
-    def on_both_sides(right: Parts) -> None:
-        parts.product(left, right, between.T)
-        parts.product(between, right, out, symmetric=True)
-
     if form == "function":
-        _symmetric(schedule, batch, "mean", x, left)
-        on_both_sides(vectors)
+        _symmetric(schedule, batch, "mean", x, left, lines, weights=out)
+        parts.product(left, vectors, between.T)
+        parts.product(between, vectors, left, symmetric=True, weights=out)
     else:
         split_factors(schedule, batch, x.T, left)
         parts.product(left, vectors, out.T)
-    _symmetric(schedule, batch, form, out, left, lines)
-    on_both_sides(vectors.T)
+        _symmetric(schedule, batch, form, out, left, lines)
+    parts.product(left, vectors.T, between.T)
+    parts.product(between, vectors.T, out, symmetric=True)
 
 
 def sandwich(

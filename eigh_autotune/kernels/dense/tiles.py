@@ -15,6 +15,7 @@ from eigh_autotune.kernels.runtime.schedule import Buffer, Parameter, Schedule
 
 TINY = tl.constexpr(4)
 CROWD = tl.constexpr(32)  # Tiny matrices in a program.
+LIFT = tl.constexpr(2.0**10)  # Keeps the low part of a tiny number normal, since TF32 cuts a subnormal one short.
 WIDEST = 64  # Up to here a program holds a whole matrix.
 
 
@@ -132,7 +133,7 @@ def store_mirrored(
 def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Triton's own split takes twice the instructions, to keep Inf apart from NaN. Here both give NaN."""
     high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return high, x - high
+    return high, (x - high) * LIFT
 
 
 @triton.jit
@@ -147,4 +148,4 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
         small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
-        return tl.dot(a_high, b_high, small, input_precision="tf32")
+        return tl.dot(a_high, b_high, small * (1.0 / LIFT), input_precision="tf32")

@@ -5,7 +5,7 @@ A kernel takes part by ending its signature with `CHAINED`, which `compiler.py` 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -13,6 +13,13 @@ def follow(CHAINED: tl.constexpr) -> None:
     """Waits until the writes of the launch ahead can be read."""
     if CHAINED:
         gdc_wait()
+
+
+@triton.jit
+def let_follow(CHAINED: tl.constexpr) -> None:
+    """Once all its programs have come here, the next launch may start, and run as far as its own `follow`."""
+    if CHAINED:
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -32,15 +32,16 @@ from eigh_autotune.kernels.common.field import (
     times_i,
     to_parts,
 )
-from eigh_autotune.kernels.common.numbers import by_width, tile_position
-from eigh_autotune.kernels.runtime.chain import follow
+from eigh_autotune.kernels.common.numbers import by_width, magnitude, scale_pair, tile_position
+from eigh_autotune.kernels.common.split import SCALE, accumulate, split, transposed
+from eigh_autotune.kernels.runtime.chain import follow, let_follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.reflector import caught_up, extend, reflector
 
 TILE = tl.constexpr(64)
 DELAY = tl.constexpr(32)
-FORMS = tl.constexpr(2048)  # Tiles' terms of x'A x that are added at a time.
+BLOCKS, FORMS = tl.constexpr(64), tl.constexpr(4096)  # Blocks' lines, and tiles' terms of x'A x, added at a time.
 
 
 @triton.jit
@@ -82,14 +83,20 @@ def _sweep(
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """A tile's parts of A x and x'A x. One on the diagonal adds its block's of x'x, and of each v'x and w'x."""
-    follow(CHAINED)
+    """A tile's parts of A x and x'A x. One on the diagonal adds its block's of x'x, and of each v'x and w'x.
+
+    `_reflect` writes no row above k, so the first tiles are read while it is still at work.
+    """
+    if lag == 0:
+        follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
     # Going back and forth starts each sweep on the tiles that the last one left in the cache.
     b, member, bi, bj = _tile_of(k % 2 == 1)
     A, blocks = Work + b * N * N * PARTS, N // TILE
     i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
-    m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX)), COMPLEX)
+    m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX), (i < k)[:, None], 0.0, cache_modifier=".cg"), COMPLEX)
+    follow(CHAINED)
+    let_follow(CHAINED)
     xi, xj = load(A + (k * N + i) * PARTS, i < k - 1, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
     down = summed(times(m, expanded(xi, 1)), 0)
     Parts, Forms = Parts + b * blocks * N * PARTS, Forms + b * blocks * (blocks + 1)
@@ -110,24 +117,14 @@ def _sweep(
 
 
 @triton.jit
-def _added_up(
-    Lines: tl.tensor, count: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    """The sum of `count` lines of SIZE words, as a tile of one row."""
-    total = tl.zeros([ROWS, SIZE], Lines.dtype.element_ty)
-    for first in range(0, count, ROWS):
-        line = first + tl.arange(0, ROWS)[:, None]
-        total += tl.load(Lines + (line * stride + tl.arange(0, SIZE)[None, :]), line < count, 0.0)
-    return tl.sum(total, 0, keep_dims=True)
+def _lines(Lines: tl.tensor, block: tl.tensor, blocks: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A line of SIZE words from each block."""
+    return tl.load(Lines + (block[:, None] * stride + tl.arange(0, SIZE)[None, :]), (block < blocks)[:, None], 0.0)
 
 
 @triton.jit
-def _over_blocks(
-    Lines: tl.tensor, blocks: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr, COMPLEX: tl.constexpr
-) -> Number:
-    """The sum of a line of SIZE entries from each block."""
-    total = _added_up(Lines, blocks, stride * (1 + COMPLEX), SIZE * (1 + COMPLEX), 64)
-    return summed(from_parts(total, COMPLEX), 0)
+def _entries(row: tl.tensor, COMPLEX: tl.constexpr) -> Number:
+    return summed(from_parts(row, COMPLEX), 0)
 
 
 @triton.jit
@@ -156,6 +153,7 @@ def _reflect(
 ) -> None:
     """One block of v, w and the next row. Every program finds the scalars for itself."""
     follow(CHAINED)
+    let_follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
     b, block, blocks, room = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0), N // TILE
     A, W, Parts = Work + b * N * N * PARTS, W + b * DELAY * N * PARTS, Parts + b * room * N * PARTS
@@ -168,12 +166,28 @@ def _reflect(
     vs, ws = _lacking(A, W, k, lag, block, N, COMPLEX)
     v_alpha = load(A + ((k + lag - p) * N + k - 1) * PARTS, p < lag, COMPLEX)
     w_alpha = load(W + (p * N + k - 1) * PARTS, p < lag, COMPLEX)
-    y = _over_blocks(Parts + block * TILE * PARTS, blocks, N, TILE, COMPLEX)
-    ax = summed(_over_blocks(Parts + (k - 1) * PARTS, blocks, N, 1, COMPLEX))
-    vx = _over_blocks(Dots, blocks, 2 * DELAY, DELAY, COMPLEX)
-    wx = _over_blocks(Dots + DELAY * PARTS, blocks, 2 * DELAY, DELAY, COMPLEX)
-    xx = tl.sum(_added_up(Forms, blocks, 1, 1, 256))
-    xax = tl.sum(_added_up(Forms + room, blocks * (blocks + 1) // 2, 1, 1, FORMS)) + 2 * tl.sum(inner(vx, wx))
+
+    # One loop, so that all its loads wait together.
+    real: tl.constexpr = Work.dtype.element_ty
+    y, ax = tl.zeros([1, TILE * PARTS], real), tl.zeros([1, PARTS], real)
+    vx, wx = tl.zeros([1, DELAY * PARTS], real), tl.zeros([1, DELAY * PARTS], real)
+    xx, xax, tiles = tl.zeros([], real), tl.zeros([], real), blocks * (blocks + 1) // 2
+    for turn in tl.range(tl.maximum(tl.cdiv(blocks, BLOCKS), tl.cdiv(tiles, FORMS)), num_stages=1, disable_licm=True):
+        some, members = tl.arange(0, BLOCKS) + turn * BLOCKS, tl.arange(0, FORMS) + turn * FORMS
+        ys = _lines(Parts + block * TILE * PARTS, some, blocks, N * PARTS, TILE * PARTS)
+        axs = _lines(Parts + (k - 1) * PARTS, some, blocks, N * PARTS, PARTS)
+        vxs = _lines(Dots, some, blocks, 2 * DELAY * PARTS, DELAY * PARTS)
+        wxs = _lines(Dots + DELAY * PARTS, some, blocks, 2 * DELAY * PARTS, DELAY * PARTS)
+        squares, forms = (
+            tl.load(Forms + some, some < blocks, 0.0),
+            tl.load(Forms + room + members, members < tiles, 0.0),
+        )
+        y, ax = y + tl.sum(ys, 0, keep_dims=True), ax + tl.sum(axs, 0, keep_dims=True)
+        vx, wx = vx + tl.sum(vxs, 0, keep_dims=True), wx + tl.sum(wxs, 0, keep_dims=True)
+        xx, xax = xx + tl.sum(squares), xax + tl.sum(forms)
+    y, ax = _entries(y, COMPLEX), summed(_entries(ax, COMPLEX))
+    vx, wx = _entries(vx, COMPLEX), _entries(wx, COMPLEX)
+    xax += 2 * tl.sum(inner(vx, wx))
 
     ax, corner = _corrected(ax, corner, v_alpha, w_alpha, (vx, wx, v_alpha, w_alpha))
     y, a = _corrected(y, a, vs, ws, (expanded(vx, 1), expanded(wx, 1), expanded(v_alpha, 1), expanded(w_alpha, 1)))
@@ -187,14 +201,30 @@ def _reflect(
 
 
 @triton.jit
+def _live(Rows: tl.tensor, mask: tl.tensor, k: tl.tensor, block: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
+    """A block of each row, with zeros from entry k on, where a large entry would spoil the scale."""
+    part = part_range(block * TILE, TILE, COMPLEX)[None, :]
+    return tl.where(part < k * (1 + COMPLEX), tl.load(Rows + part, mask, 0.0), 0.0)
+
+
+@triton.jit
+def _in_range(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x as an operand of `split.py`, and the scale that undoes that. fp64 has the range already."""
+    if x.dtype == tl.float64:
+        return x, tl.full([], 1, x.dtype)
+    else:
+        down, up = scale_pair(tl.max(magnitude(x)))
+        return x * down * SCALE, up * (1.0 / SCALE)
+
+
+@triton.jit
 def _add_outer(left: Number, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Adds the sum over the rows of conjugate(left[i]) right[j]. `right` and `total` are as memory holds them."""
     if is_complex(left):
         turned = to_parts(times_i(from_parts(right, True)))
         return _add_outer(left[1] * -1.0, turned, _add_outer(left[0], right, total))
     else:
-        precision: tl.constexpr = by_width(total.dtype, "tf32x3", "ieee")
-        return tl.dot(left.T, right, total, input_precision=precision, out_dtype=total.dtype)
+        return accumulate(transposed(split(left)), split(right), total)
 
 
 @triton.jit(do_not_specialize=["k", "lag", "is_last"])
@@ -213,14 +243,17 @@ def _catch_up(
     A, W = Work + b * N * N * (1 + COMPLEX), W + b * DELAY * N * (1 + COMPLEX)
     i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE, TILE * (1 + COMPLEX)], Work.dtype.element_ty)
-    for first in tl.range(0, 2 * DELAY, 16, num_stages=2):  # v' w, and then w' v.
-        p = (first + tl.arange(0, 16)) % DELAY
-        is_v = first + tl.arange(0, 16) < DELAY
+    DEPTH: tl.constexpr = by_width(total.dtype, 32, 16)
+    for first in tl.range(0, 2 * DELAY, DEPTH, num_stages=2):  # v' w, and then w' v.
+        p, is_v = (first + tl.arange(0, DEPTH)) % DELAY, first + tl.arange(0, DEPTH) < DELAY
         Vs, Ws = A + (k + lag - p) * N * (1 + COMPLEX), W + p * N * (1 + COMPLEX)
         Left, Right = tl.where(is_v, Vs, Ws)[:, None], tl.where(is_v, Ws, Vs)[:, None]
-        left = tl.load(Left + part_range(bi * TILE, TILE, COMPLEX)[None, :], (p < lag)[:, None], 0.0)
-        right = tl.load(Right + part_range(bj * TILE, TILE, COMPLEX)[None, :], (p < lag)[:, None], 0.0)
-        total = _add_outer(from_parts(left, COMPLEX), right, total)
+        left, left_scale = _in_range(_live(Left, (p < lag)[:, None], k, bi, COMPLEX))
+        right, right_scale = _in_range(_live(Right, (p < lag)[:, None], k, bj, COMPLEX))
+        if total.dtype == tl.float64:
+            total = _add_outer(from_parts(left, COMPLEX), right, total)
+        else:
+            total += _add_outer(from_parts(left, COMPLEX), right, tl.zeros_like(total)) * (left_scale * right_scale)
     Tile = _tile(A, i, bj, N, COMPLEX)
     m = tl.load(Tile) + total
     tl.store(Tile, m, (i < k)[:, None])
@@ -237,16 +270,25 @@ def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     dots, singles = (schedule.reserve(schedule.storage, size, entries) for entries in (room * 2 * DELAY.value, 2))
     shared = (batch.work, w, parts, dots, schedule.reserve(schedule.real, size, room, room + 1), singles)
     launch, warps = partial(schedule.launch, COMPLEX=schedule.complex), 8 if schedule.storage.itemsize == 16 else 4
+    lean = {"num_warps": 8, "maxnreg": 128 if schedule.storage.itemsize == 4 else None}  # Leaves room for a sweep.
     lag = 0
     for k in range(top, stop - 1, -1):
         blocks = triton.cdiv(k, TILE.value)
         tiles = (blocks * (blocks + 1) // 2, size)
         if k and (k == stop or lag == DELAY.value):
             launch(
-                _catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, num_warps=schedule.product_warps(warps)
+                _catch_up,
+                tiles,
+                batch.work,
+                w,
+                k,
+                lag,
+                int(k == stop),
+                padded,
+                num_warps=schedule.product_warps(4 << schedule.complex),
             )
             lag = 0
         if k > stop:
             launch(_sweep, tiles, *shared, k, lag, padded, num_warps=warps)
-            launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, num_warps=8)
+            launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, **lean)
             lag += 1

@@ -159,7 +159,7 @@ class BackTransform:
     def __init__(self, schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int) -> None:
         self._schedule, self._batch, self._panels = schedule, batch, panels
         self._count, self._applied = panel_count(schedule, batch), 0
-        self._warps = schedule.product_warps(slab // 16)
+        self._warps = schedule.product_warps(max(slab // 16, 4))
         self._slab = slab * 4 // schedule.real.itemsize
         self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.real.itemsize
 

@@ -196,6 +196,8 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
             num_warps=schedule.product_warps(),
             maxnreg=128 if part == torch.float16 else None,
         )
+    if top == first:
+        yield arrays[0], padded
     for level in range(first, top):
         half = 1 << level
         tile = min(half, 128)  # Wide tiles share the cost of making U.

@@ -182,4 +182,5 @@ def find_vectors(schedule: Schedule, batch: Batch, tables: Buffer, stride: int, 
         BLOCK=block,
         COMPLEX=schedule.complex,
         num_warps=1,
+        maxnreg=168,  # The last stores would take all that they can get.
     )

@@ -233,6 +233,7 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
     """Eliminates rows `top` to 1. Each launch holds less than the last, and so runs faster or more at a time."""
     for size, rows, stop in ((256, 320, 128), (128, 128, 64), (128, 64, 0)):
         if top > stop:
+            warps = min(size * schedule.storage.itemsize // 128, 4 if schedule.complex and not stop else 8)
             schedule.launch(
                 _eliminate_alone,
                 batch.size,
@@ -242,8 +243,8 @@ def reduce_solo(schedule: Schedule, batch: Batch, top: int) -> None:
                 STOP=stop,
                 REDUCED=batch.reduced,
                 COMPLEX=schedule.complex,
-                num_warps=min(size * schedule.storage.itemsize // 128, 8),
+                num_warps=warps,
                 # Given no limit, the ptxas of CUDA 13 settles for 128 registers and spills half of the tile.
-                maxnreg=168 if size * schedule.storage.itemsize == 512 else 255,
+                maxnreg=168 if warps == 4 and not schedule.double else 255,
             )
             top = stop

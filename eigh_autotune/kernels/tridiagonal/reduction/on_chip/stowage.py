@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 from eigh_autotune.kernels.common.field import Number, is_complex, plus
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     count,
-    keep_order,
     load,
     store,
     thread_index,
@@ -93,7 +92,6 @@ def stowed_reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ
     if _is_stowed(at.zero):
         done: gl.tuple = ()
         for quarter in gl.static_range(4):
-            keep_order()
             both, entries, here = _quarter(m, at, quarter // 2, quarter % 2)
             real, imaginary = reflected(both, here, parts, VI, VJ)
             store(entries, imaginary, True, 2)

@@ -62,12 +62,6 @@ def clock() -> gl.tensor:
 
 
 @gluon.jit
-def keep_order() -> None:
-    """The compiler moves no access to memory across this, and so cannot load early what it has no registers for."""
-    gl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def shared_memory(BYTES: gl.constexpr) -> gl.tensor:
     """The address of that many bytes. It must be the kernel's only allocation."""
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])

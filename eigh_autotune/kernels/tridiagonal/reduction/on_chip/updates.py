@@ -3,13 +3,24 @@
 At full precision that is two FMAs an entry. At reduced precision v and w are each a high and a low bf16 part, so that
 the update is one product of depth 8, and the tile is the accumulator of the tensor cores. They round each step towards
 zero, which over n steps shrinks the matrix by up to n eps.
+
+In complex128, each part's update is one product of depth 4, which the tensor cores make at full precision.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.field import Number, conjugate, fma, real_part
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import count, held, load, spread, thread_index, viewed
+from eigh_autotune.kernels.common.field import Number, conjugate, fma, is_complex, real_part
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
+    IMAGINARY,
+    count,
+    held,
+    load,
+    spread,
+    thread_index,
+    viewed,
+    word_bytes,
+)
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
     by_column,
@@ -29,6 +40,9 @@ _MMA = gl.constexpr(
     "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$8, $10}, {$12}, {$4, $5, $6, $7};"
 )
 _OPERANDS = gl.constexpr(",".join(["=f"] * 4 + ["f"] * 4 + ["r"] * 8))
+# The same for one row of a piece at a time, and with term k in place of pair k.
+_WIDE_MMA = gl.constexpr("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$4}, {$6}, {$2, $3};")
+_WIDE_OPERANDS = gl.constexpr(",".join(["=d"] * 2 + ["d"] * 6))
 
 
 @gluon.jit
@@ -84,23 +98,45 @@ def from_pieces(pieces: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _on_tensor_cores(m: gl.tensor, parts: gl.tuple) -> gl.tensor:
+def _on_tensor_cores(m: gl.tensor, rows: gl.tensor, columns: gl.tensor, sign: gl.tensor = None) -> gl.tensor:
+    """Adds the product of the operands that start at these addresses."""
     ROWS: gl.constexpr = m.shape[0]
     RUNS: gl.constexpr = m.shape[1] // 4
     PIECES: gl.constexpr = [ROWS // 2, RUNS, 2, 2, 2]
-    zero, c = gl.full([], 0, gl.int32), count(2 * RUNS)
-    a = load(parts[0] + 4 * row_offsets(16 * ROWS), zero, RUN=4)
-    b = load(parts[1] + 4 * ((c >> 1) * 8 * gl.num_warps() + (c & 1)), zero, RUN=2)
-    a, b = spread(a, [ROWS // 2, 1, 1, 2, 1], PIECES), spread(b, [1, RUNS, 2, 1, 1], PIECES)
-    return from_pieces(gl.inline_asm_elementwise(_MMA, _OPERANDS, [to_pieces(m), a, b], m.dtype, True, 4))
+    WIDTH: gl.constexpr = word_bytes(m)
+    zero, c = gl.full([], 0, gl.int32 if WIDTH == 4 else gl.float64), count(2 * RUNS)
+    a = load(rows + WIDTH * row_offsets(16 * ROWS), zero, RUN=16 // WIDTH)
+    b = load(columns + WIDTH * ((c >> 1) * 8 * gl.num_warps() + (c & 1)), zero, RUN=2)
+    if sign is not None:
+        b *= sign
+    operands = [to_pieces(m), spread(a, [ROWS // 2, 1, 1, 2, 1], PIECES), spread(b, [1, RUNS, 2, 1, 1], PIECES)]
+    if WIDTH == 4:
+        return from_pieces(gl.inline_asm_elementwise(_MMA, _OPERANDS, operands, m.dtype, True, 4))
+    else:
+        return from_pieces(gl.inline_asm_elementwise(_WIDE_MMA, _WIDE_OPERANDS, operands, m.dtype, True, 2))
+
+
+@gluon.jit
+def _in_complex128(m: gl.tuple, at: Place, VI: gl.constexpr, VJ: gl.constexpr) -> gl.tuple:
+    """Bit 1 of k picks v or w for the rows, and the other for the columns. Bit 0 picks the rows' part."""
+    thread = thread_index()
+    which, part = (thread >> 1 & 1) * at.line, (thread & 1) * 8 * IMAGINARY
+    rows = at.row + VI * at.line + which + part
+    columns = at.column - 32 * (thread & 3) + 16 * (thread >> 2 & 7) + (VJ + 1) * at.line - which
+    sign = gl.where(part == 0, 1.0, -1.0).to(gl.float64)
+    return _on_tensor_cores(m[0], rows, columns + part), _on_tensor_cores(
+        m[1], rows, columns + 8 * IMAGINARY - part, sign
+    )
 
 
 @gluon.jit
 def reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
     """From the parts if there are any, else from the lines of v at VI and VJ, each followed by that of w."""
-    if len(parts) == 0:
+    if is_complex(m) and word_bytes(m) == 8:
+        return _in_complex128(m, at, VI, VJ)
+    elif len(parts) == 0:
         SIZE: gl.constexpr = 16 * real_part(m).shape[0]
         m = fma(by_row(conjugate(load_rows(at, VI, SIZE))), by_column(load_columns(at, VJ + 1, SIZE)), m)
         return fma(by_row(conjugate(load_rows(at, VI + 1, SIZE))), by_column(load_columns(at, VJ, SIZE)), m)
     else:
-        return _on_tensor_cores(m, parts)
+        return _on_tensor_cores(m, parts[0], parts[1])
