@@ -50,6 +50,7 @@ def weighted_problems(device: torch.device) -> dict[Problem, int]:
         *sorted(contest + variants, key=lambda problem: problem.n),  # Neighbours share their probe matrices.
         *of_suite("wide", device),
         *of_suite("optimizer", device),
+        *of_suite("complex", device),
     ]
     kinds = product(options.DTYPES, (True, False))
     grids = sorted((each for kind in kinds for each in grid(device, *kind)), key=lambda each: (each.n, str(each.dtype)))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from eigh_autotune.accuracy import gate, one_norm, promise, widen
 from eigh_autotune.algebra.arrays import as_array, bytes_at
+from eigh_autotune.algebra.products import Multiply
 from eigh_autotune.problem import Info
 
 PROBES = 4
@@ -30,11 +31,11 @@ def orthogonality_loss(vectors: Tensor) -> Tensor:
     return one_norm(gram_errors(widen(vectors)))
 
 
-def gram_errors(q: Tensor) -> Tensor:
+def gram_errors(q: Tensor, times: Multiply = torch.bmm) -> Tensor:
     """Q'Q - I. For a large Q only its worst columns, which probe vectors find in O(n^2)."""
     n = q.shape[-1]
     if n <= ALL_COLUMNS[q.device.type]:
-        gram = q.mH.bmm(q)
+        gram = times(q.mH, q)
         gram.diagonal(0, 1, 2).sub_(1)
         return gram
     probes = probe_rows(q)

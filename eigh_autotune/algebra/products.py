@@ -5,11 +5,19 @@ cannot be saved and restored safely. Neither reaches a product in fp64. `matmul`
 where fp64 is slow. The work around a solve has `routines/products.py`.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 
+from eigh_autotune.accuracy import components, power_of_two, widen
+from eigh_autotune.foundation.torch_internals import without_autocast
+
 Precision = Literal["full", "bf16x3"]
+Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+FAST_DOUBLE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # Other NVIDIA cards run fp64 at 1/32 of fp32's rate, or less.
+GRID = 2.0**11
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, precision: Precision = "full") -> torch.Tensor:
@@ -29,6 +37,30 @@ def is_lowered(x: torch.Tensor) -> bool:
     """Whether a global flag has torch's single-precision products on its device take fewer bits."""
     library = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
     return library.matmul.fp32_precision not in ("none", "ieee")
+
+
+def is_slow_in_double(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) not in FAST_DOUBLE
+
+
+def close_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b` for batches in double precision, from three products in single, which no flag may have lowered.
+
+    Each factor is first rounded to single. Rows of `a` and columns of `b` are scaled to a length below 2, so that
+    their leading bits multiply and add exactly. The rest are about sqrt(n) / GRID of the whole, as are their errors.
+    """
+
+    def split(x: torch.Tensor, axis: int) -> tuple[torch.Tensor, ...]:
+        scale = power_of_two(torch.linalg.vector_norm(x, dim=axis, keepdim=True))
+        scaled = (x / scale).to(torch.complex64 if x.is_complex() else torch.float32).resolve_conj()
+        leading = scaled.clone(memory_format=torch.contiguous_format)
+        components(leading).mul_(GRID).round_().div_(GRID)
+        return scale, scaled, leading
+
+    (rows, x, x1), (columns, y, y1) = split(a, 2), split(b, 1)
+    with without_autocast():
+        return widen(x1 @ y1).add_((x1 @ (y - y1)).baddbmm_(x - x1, y)).mul_(rows).mul_(columns)
 
 
 def hermitian_part(a: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,8 @@
 A solver's values can be wrong by far more than its residuals suggest, so each is replaced by its vector's Rayleigh
 quotient. With R = A Q - Q diag(w), A is then similar to about diag(w) + C, where C = Q'R has nothing on its diagonal.
 An entry of C moves two values that lie a gap apart by only its square over that gap. So the value error is bounded by
-the 2-norm of the entries between close values, and a second-order term. Everything runs in double precision.
+the 2-norm of the entries between close values, and a second-order term. All is in double precision, but
+the products of a single-precision problem on a card where that is slow.
 
 A value also lies within its residual's length r of an eigenvalue, and within 2 r^2 / gap if the others are over 2 r
 away. That settles most batches in a third of the launches, so a caller that may wait looks there first.
@@ -17,6 +18,7 @@ from torch.linalg import vector_norm
 
 from eigh_autotune.accuracy import Errors, exact_residual, one_norm, parts, ratio, widen
 from eigh_autotune.algebra.orthogonality import gram_errors, probe_rows
+from eigh_autotune.algebra.products import Multiply, close_product, is_lowered, is_slow_in_double
 from eigh_autotune.execution.prepare import Conditioned
 from eigh_autotune.problem import Solution
 
@@ -50,12 +52,17 @@ def rayleigh_quotients(a: Tensor, values: Tensor, q: Tensor) -> Tensor:
     return _corrected(values, q, _residual(a, values, q)[1])
 
 
+def _product_for(a: Tensor) -> Multiply:
+    is_worth_it = a.shape[-1] > FULL_NORM and torch.finfo(a.dtype).bits == 32 and is_slow_in_double(a.device)
+    return close_product if is_worth_it and not is_lowered(a) else torch.bmm
+
+
 def _residual(a: Tensor, values: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
     """R, and each column's product with its vector."""
     if torch.finfo(a.dtype).bits == 64:
         residual = exact_residual(a, values, q)
     else:  # By rows, as libraries leave the vectors.
-        residual = q.mT.bmm(widen(a).mT).mT.addcmul_(q, values.unsqueeze(1), value=-1)
+        residual = _product_for(a)(q.mT, widen(a).mT).mT.addcmul_(q, values.unsqueeze(1), value=-1)
     return residual, torch.linalg.vecdot(q, residual, dim=1).real
 
 
@@ -74,7 +81,7 @@ def _review(
 ) -> tuple[Tensor, Tensor | None]:
     a, q = conditioned.matrices if part is None else conditioned.matrices[part], widen(vectors)
     n, eps = a.shape[-1], torch.finfo(a.dtype).eps
-    (residual, along), gram = _residual(a, given, q), gram_errors(q)
+    (residual, along), gram = _residual(a, given, q), gram_errors(q, _product_for(a))
     if wait and n > 1:
         # If this passes, the corrections are so small that the vectors' lengths do not count.
         values = torch.add(given, along, out=torch.empty_like(given))
@@ -89,10 +96,10 @@ def _review(
         & (loss <= limits.orthogonality * n * eps)
         & values.isfinite().all(1)
     )
-    coupling = q.mH @ residual
+    coupling = _product_for(a)(q.mH, residual)
     del q, residual
     allowed = limits.value * eps * (values + conditioned.shift[part or slice(None)]).abs().amax(1).double()
-    close = ratio(one_norm(coupling).square(), SECOND_ORDER * allowed)
+    close = ratio(_two_norm(coupling).square(), SECOND_ORDER * allowed)
     coupling.masked_fill_((values[:, :, None] - values[:, None, :]).abs_() > close[:, None, None], 0)
     return values, passed & (_two_norm(coupling) <= FIRST_ORDER * allowed)
 

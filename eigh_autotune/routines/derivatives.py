@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part
+from eigh_autotune.algebra.products import Multiply, hermitian_part
 from eigh_autotune.execution.executor import is_capturing
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.routines.base import Work
-from eigh_autotune.routines.operator import Multiply, Operation, like_vectors
+from eigh_autotune.routines.operator import Operation, like_vectors
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Schedule

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part
+from eigh_autotune.algebra.products import Multiply, hermitian_part
 from eigh_autotune.routines.base import Work
-from eigh_autotune.routines.operator import Multiply, Operation
+from eigh_autotune.routines.operator import Operation
 from eigh_autotune.routines.products import matmul
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ keeps its kernels, and keeps a compiler from lowering its precision.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from eigh_autotune.accuracy import widen
-from eigh_autotune.algebra.products import is_lowered
+from eigh_autotune.algebra.products import Multiply, is_lowered
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.foundation.torch_internals import (
     OWN_TENSORS,
@@ -32,8 +32,6 @@ SINGLE = (torch.float32, torch.complex64)
 LARGEST_TRIAL = 384  # Larger sizes reach no more of any kernel's code.
 TRIAL_ENTRIES, TRIAL_BATCH = 1 << 17, 70
 LIMIT = 32  # On a trial's errors, in eps times the result's largest entry. A single TF32 product is at about 2000.
-
-Multiply = Callable[[Tensor, Tensor], Tensor]
 
 _BY_NAME: dict[str, "Operation"] = {}
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eigh_autotune.algebra.products import hermitian_part
+from eigh_autotune.algebra.products import Multiply, hermitian_part
 from eigh_autotune.foundation import torch_internals
 from eigh_autotune.routines.base import Shape, Work
-from eigh_autotune.routines.operator import Multiply, Operation, like_vectors, outside_autograd
+from eigh_autotune.routines.operator import Operation, like_vectors, outside_autograd
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Schedule

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from eigh_autotune.algebra.products import matmul
+from eigh_autotune.algebra.products import close_product, matmul
 
 
 def factors(device, dtype=torch.float32):
@@ -52,3 +52,14 @@ def test_settings_change_no_bit(device, precision):
         assert torch.get_float32_matmul_precision() == "medium"
         assert torch.is_autocast_enabled(device.type)
     assert torch.equal(product, matmul(a, b, precision))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("scale", [1, 2.0**-120, 2.0**115])
+def test_a_close_product_is_far_within_single_precision_for_any_terms(device, dtype, scale):
+    """In the second pair all terms are equal, and their roundings add up."""
+    equal = [torch.full(shape, 0.1, dtype=dtype, device=device) for shape in ((1, 4, 256), (1, 256, 4))]
+    for pair in factors(device, dtype), equal:
+        a, b = (each.to(torch.promote_types(dtype, torch.float64)) * scale for each in pair)
+        with torch.autocast(device.type):
+            assert relative_error(close_product(a, b), a, b) < 2.0**-24

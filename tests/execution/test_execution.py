@@ -266,6 +266,35 @@ def test_the_quick_look_passes_ordinary_results_and_nothing_beyond_the_limits(de
     assert quick[0] and not any(quick[6::7])
 
 
+def reviewed(a, q):
+    """With values that are rounded Rayleigh quotients."""
+    conditioned = Conditioned(a, False, True, as_they_are=True)
+    values = (accuracy.widen(q).mH @ accuracy.widen(a) @ accuracy.widen(q)).diagonal(0, 1, 2).real.float()
+    solved, limits = Solution(values, q, torch.zeros_like(values[:, 0]).int()), gate(a.shape[-1], "full")
+    sharper, passed = checking.review(conditioned, solved, limits, wait=False)
+    return passed.item(), accuracy.measure(a, sharper.sort()[0], q, accuracy.exact_values(a)).excess(limits)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_errors_spread_over_distant_values_pass_and_those_between_close_ones_fail(device, monkeypatch, dtype, is_slow):
+    """A library's vectors of a large matrix are like the first: their errors have a large norm and move no value."""
+    monkeypatch.setattr(checking, "is_slow_in_double", lambda _: is_slow)
+    n, eps = 600, torch.finfo(dtype).eps
+    a = generate("dense(0)", 1, n, dtype=dtype)
+    q = torch.linalg.eigh(accuracy.widen(a))[1]
+    noise = accuracy.widen(generate("dense(0)", 1, n, dtype=dtype, seed=1)).triu(1)
+    noise = (noise - noise.mH) / torch.linalg.matrix_norm(noise - noise.mH, 2)
+    assert reviewed(a.to(device), (q @ torch.linalg.matrix_exp(500 * eps * noise)).to(device, dtype)) == (True, None)
+
+    values = torch.linspace(-1, 1, n, dtype=torch.double)
+    values[1] = values[0] + 300 * eps
+    a = ((q * values) @ q.mH).to(dtype)
+    q[:, :, :2] = q[:, :, :2] @ q.new_tensor([[1, -1], [1, 1]]) / 2**0.5
+    passed, fault = reviewed(((a + a.mH) / 2).to(device), q.to(device, dtype))
+    assert not passed and "value" in fault
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The input of each launch of the `Emulated` solver, which gives up on a matrix whose first entry is 7."""
