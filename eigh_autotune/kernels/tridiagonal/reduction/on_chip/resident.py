@@ -104,7 +104,7 @@ def _eliminate(
         A = Work + N.to(gl.int64) * N * b * PARTS
         i, j = indices(TILE)
         i, j = bi * TILE + i, bj * TILE + j
-        m = stowed(load_tile(A, i * N + j, (i < top) & (j < N), COMPLEX), at)
+        m = stowed(load_tile(A + (i * N + j) * PARTS, (i < top) & (j < N), COMPLEX), at)
         alpha_i, alpha_j = top - 1 - bi * TILE, top - 1 - bj * TILE
         row_i = load(word(A, (top * N + bi * TILE) * PARTS, t * PARTS), zero, t <= alpha_i)
         row_j = load(word(A, (top * N + bj * TILE) * PARTS, t * PARTS), zero, t <= alpha_j)
@@ -134,7 +134,7 @@ def _eliminate(
 
         i, j = indices(TILE)
         i, j = bi * TILE + i, bj * TILE + j
-        store_tile(A, i * N + j, whole(stowed_reflected(m, at, parts, VI, VJ), at), i < stop)
+        store_tile(A + (i * N + j) * PARTS, whole(stowed_reflected(m, at, parts, VI, VJ), at), i < stop)
         row, column = load_entry(at, ROW), bj * TILE + t
         store(word(A, stop * N * PARTS, column * PARTS), row, last & (column < stop))
         done = last & (column >= stop) & (column < top)

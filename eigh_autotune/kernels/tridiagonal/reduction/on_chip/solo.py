@@ -205,7 +205,7 @@ def _eliminate_alone(
     if ROWS > SIZE:
         load_strip(at, A, N, top, SIZE, LINES)
     i, j = indices(SIZE)
-    m = load_tile(A, i * N + j, lower & (i < top), COMPLEX)
+    m = load_tile(A + (i * N + j) * PARTS, lower & (i < top), COMPLEX)
     row = load(A + (top * N + t) * PARTS, at.zero, t < top)
     _publish(moved(at, t - first), t, top, at.zero, at.zero, row, REDUCED)
     for LIVE in gl.static_range(ROWS, STOP, -64):
@@ -217,7 +217,7 @@ def _eliminate_alone(
     store(E + (b * N + t) * PARTS, load_entry(moved(at, t - first), BETAS), done)
     if STOP > 0:
         i, j = indices(SIZE)
-        store_tile(A, i * N + j, m, lower & (rows < STOP))
+        store_tile(A + (i * N + j) * PARTS, m, lower & (rows < STOP))
         store(A + (STOP * N + t) * PARTS, row, t < STOP)
 
 

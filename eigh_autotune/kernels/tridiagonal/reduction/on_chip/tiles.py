@@ -282,30 +282,30 @@ def indices(SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _by_part(x: gl.tensor) -> gl.tensor:
-    """A value for each entry, for each of its parts."""
+    """A value for each entry, for each of its parts. Of a run's addresses, only the first counts."""
     return spread(x, [x.shape[0], x.shape[1], 1], [x.shape[0], x.shape[1], 2])
 
 
 @gluon.jit
-def load_tile(A: gl.tensor, entries: gl.tensor, mask: gl.tensor, COMPLEX: gl.constexpr) -> Number:
+def load_tile(Entries: gl.tensor, mask: gl.tensor, COMPLEX: gl.constexpr) -> Number:
     """A wide load ties its values to consecutive registers, where they would share banks with their operands.
 
     Multiplying by a 1 that the compiler cannot see lets it place them freely.
     """
     if COMPLEX:
-        return viewed(gl.split(load_tile(A, _by_part(2 * entries), _by_part(mask), False)), entries.shape)
+        return viewed(gl.split(load_tile(_by_part(Entries), _by_part(mask), False)), Entries.shape)
     else:
-        zero = gl.full([], 0, A.dtype.element_ty)
-        return load(A + entries, zero, mask, by_width(zero.dtype, 4, 2)) * held_one().to(zero.dtype)
+        zero = gl.full([], 0, Entries.dtype.element_ty)
+        return load(Entries, zero, mask, by_width(zero.dtype, 4, 2)) * held_one().to(zero.dtype)
 
 
 @gluon.jit
-def store_tile(A: gl.tensor, entries: gl.tensor, m: Number, mask: gl.tensor) -> None:
+def store_tile(Entries: gl.tensor, m: Number, mask: gl.tensor) -> None:
     if is_complex(m):
-        parts = _by_part(2 * entries)
-        store_tile(A, parts, viewed(gl.join(m[0], m[1]), parts.shape), _by_part(mask))
+        Parts = _by_part(Entries)
+        store_tile(Parts, viewed(gl.join(m[0], m[1]), Parts.shape), _by_part(mask))
     else:
-        store(A + entries, m, mask, by_width(m.dtype, 4, 2))
+        store(Entries, m, mask, by_width(m.dtype, 4, 2))
 
 
 @gluon.jit
