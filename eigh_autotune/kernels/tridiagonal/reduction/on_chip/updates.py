@@ -136,7 +136,8 @@ def reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.co
         return _in_complex128(m, at, VI, VJ)
     elif len(parts) == 0:
         SIZE: gl.constexpr = 16 * real_part(m).shape[0]
-        m = fma(by_row(conjugate(load_rows(at, VI, SIZE))), by_column(load_columns(at, VJ + 1, SIZE)), m)
-        return fma(by_row(conjugate(load_rows(at, VI + 1, SIZE))), by_column(load_columns(at, VJ, SIZE)), m)
+        vi, wj = by_row(conjugate(load_rows(at, VI, SIZE))), by_column(load_columns(at, VJ + 1, SIZE))
+        wi, vj = by_row(conjugate(load_rows(at, VI + 1, SIZE))), by_column(load_columns(at, VJ, SIZE))
+        return fma(wi, vj, fma(vi, wj, m))
     else:
         return _on_tensor_cores(m, parts[0], parts[1])
