@@ -189,3 +189,26 @@ def test_a_process_that_used_gluon_ends_in_silence(monkeypatch, tmp_path, script
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     process = start_python("-c", script)
     assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)
+
+
+ENTRY_POINT = """
+#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "entry_point", NULL, -1, NULL};
+PyMODINIT_FUNC PyInit_entry_point(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddIntConstant(module, "number", NUMBER);
+    return module;
+}
+"""
+
+
+def test_an_entry_point_that_is_loaded_again_leaves_the_others_as_they_are():
+    import triton
+    from triton.runtime.build import compile_module_from_src
+
+    import eigh_autotune.kernels.runtime.launcher  # noqa: F401
+
+    if not triton.__version__.startswith("3.6."):
+        pytest.skip("later releases have one entry point for all kernels")
+    modules = [compile_module_from_src(ENTRY_POINT.replace("NUMBER", str(k)), "entry_point") for k in (1, 2, 1, 2)]
+    assert [module.number for module in modules] == [1, 2, 1, 2]

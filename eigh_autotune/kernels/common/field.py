@@ -194,8 +194,10 @@ def part_range(first: tl.tensor, ENTRIES: tl.constexpr, COMPLEX: tl.constexpr) -
 
 @triton.jit
 def from_parts(x: tl.tensor, COMPLEX: tl.constexpr) -> Number:
-    """Of a tile whose rows are as memory holds them."""
-    if COMPLEX:
+    """Of a line, or the rows of a tile, as memory holds them."""
+    if COMPLEX and len(x.shape) == 1:
+        return tl.split(x.reshape(x.shape[0] // 2, 2))
+    elif COMPLEX:
         return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     else:
         return x

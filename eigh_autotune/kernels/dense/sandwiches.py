@@ -89,8 +89,10 @@ def _whole(
         if FORM != "congruence":
             x = middle(x, flip(x), lines, b * n, i, j, n, FORM)
             x = multiply(multiply(q, x), flip(q))
-    if WIDTH == TINY:  # The compiler would work out x again for its transpose, and round otherwise.
-        store_mirrored(Out, i, j, n, x, True)
+    if WIDTH == TINY:  # Threads that share a sum each round it in their own way, so one copy must serve both places.
+        tl.store(Out + (i * n + j), x, (i <= j) & (j < n))
+        tl.debug_barrier()
+        tl.store(Out + (j * n + i), tl.load(Out + (i * n + j), (i < j) & (j < n)), (i < j) & (j < n))
     else:
         store_tile(Out, i, j, n, n, tl.where(i <= j, x, flip(x)))
 

@@ -1,13 +1,17 @@
 """What kernels know of Triton's insides, and where one release needs other code than the rest."""
 
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 from triton.compiler import code_generator
+from triton.runtime import build
 
 _RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
@@ -41,3 +45,22 @@ def distinct_helpers() -> Iterator[None]:
         yield
     finally:
         code_generator.mangle_fn = flat_name
+
+
+def _keep_entry_points_apart() -> None:
+    """Triton 3.6 gives every kernel's C entry point one module name, and Python refills a module that is loaded again.
+
+    So threads that load kernels side by side could get each other's entry points, and launch with the wrong arguments.
+    """
+    load, locks = build._load_module_from_path, dict[int, threading.Lock]()  # By process: a fork may copy a held one.
+
+    def load_apart(name: str, path: str) -> ModuleType:
+        with locks.setdefault(os.getpid(), threading.Lock()):
+            sys.modules.pop(name, None)
+            return load(name, path)
+
+    build._load_module_from_path = load_apart
+
+
+if _RELEASE == (3, 6):
+    _keep_entry_points_apart()

@@ -40,7 +40,8 @@ from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.reflector import caught_up, extend, reflector
 
 TILE = tl.constexpr(64)
-DELAY = tl.constexpr(32)
+LINES = tl.constexpr(32)  # Pairs of vectors that a sweep multiplies by x: each (v, w) that the tiles lack, and (x, a).
+DELAY = tl.constexpr(LINES.value - 1)
 BLOCKS, FORMS = tl.constexpr(64), tl.constexpr(4096)  # Blocks' lines, and tiles' terms of x'A x, added at a time.
 
 
@@ -60,13 +61,27 @@ def _tile(Rows: tl.tensor, i: tl.tensor, block: tl.tensor, N: tl.tensor, COMPLEX
 
 
 @triton.jit
-def _lacking(
-    A: tl.tensor, W: tl.tensor, k: tl.tensor, lag: tl.tensor, block: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr
-) -> tuple[Number, Number]:
-    """A block of each v and w that the tiles lack, as rows. Entries from k on mean nothing, and are finite."""
-    p = tl.arange(0, DELAY)
-    v = tl.load(_tile(A, k + lag - p, block, N, COMPLEX), (p < lag)[:, None], 0.0)
-    return from_parts(v, COMPLEX), from_parts(tl.load(_tile(W, p, block, N, COMPLEX), (p < lag)[:, None], 0.0), COMPLEX)
+def _block_of(Rows: tl.tensor, mask: tl.tensor, block: tl.tensor, COMPLEX: tl.constexpr) -> Number:
+    return from_parts(
+        tl.load(Rows[:, None] + part_range(block * TILE, TILE, COMPLEX)[None, :], mask[:, None], 0.0), COMPLEX
+    )
+
+
+@triton.jit
+def _both_summed(a: Number, b: Number, AXIS: tl.constexpr) -> tuple[Number, Number]:
+    """In one exchange between warps. A small launch spends most of its time on those."""
+    if is_complex(a):
+        real, imaginary = tl.split(tl.sum(tl.join(tl.join(a[0], b[0]), tl.join(a[1], b[1])), AXIS))
+        reals, imaginaries = tl.split(real), tl.split(imaginary)
+        return (reals[0], imaginaries[0]), (reals[1], imaginaries[1])
+    else:
+        return tl.split(tl.sum(tl.join(a, b), AXIS))
+
+
+@triton.jit
+def _store_line(Line: tl.tensor, x: Number) -> None:
+    parts = to_parts(x)
+    tl.store(Line + tl.arange(0, parts.shape[0]), parts)
 
 
 @triton.jit(do_not_specialize=["k", "lag"])
@@ -83,7 +98,7 @@ def _sweep(
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """A tile's parts of A x and x'A x. One on the diagonal adds its block's of x'x, and of each v'x and w'x.
+    """A tile's parts of A x and x'A x. One on the diagonal adds its block's part of each of the LINES' products.
 
     `_reflect` writes no row above k, so the first tiles are read while it is still at work.
     """
@@ -92,28 +107,26 @@ def _sweep(
     PARTS: tl.constexpr = 1 + COMPLEX
     # Going back and forth starts each sweep on the tiles that the last one left in the cache.
     b, member, bi, bj = _tile_of(k % 2 == 1)
-    A, blocks = Work + b * N * N * PARTS, N // TILE
+    A, W, blocks = Work + b * N * N * PARTS, W + b * LINES * N * PARTS, N // TILE
     i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
     m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX), (i < k)[:, None], 0.0, cache_modifier=".cg"), COMPLEX)
     follow(CHAINED)
     let_follow(CHAINED)
     xi, xj = load(A + (k * N + i) * PARTS, i < k - 1, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
-    down = summed(times(m, expanded(xi, 1)), 0)
-    Parts, Forms = Parts + b * blocks * N * PARTS, Forms + b * blocks * (blocks + 1)
-    store(Parts + (bi * N + j) * PARTS, down, None)
-    tl.store(Forms + blocks + member, tl.sum(inner(down, xj)) * tl.where(bi == bj, 1.0, 2.0))
+    down, Parts = summed(times(m, expanded(xi, 1)), 0), Parts + b * blocks * N * PARTS
+    _store_line(Parts + (bi * N + bj * TILE) * PARTS, down)
+    tl.store(Forms + b * blocks * blocks + member, tl.sum(inner(down, xj)) * tl.where(bi == bj, 1.0, 2.0))
     if bi != bj:
-        store(Parts + (bj * N + i) * PARTS, summed(times(conjugate(m), expanded(xj, 0)), 1), None)
+        _store_line(Parts + (bj * N + bi * TILE) * PARTS, summed(times(conjugate(m), expanded(xj, 0)), 1))
     else:
-        v, w = _lacking(A, W + b * DELAY * N * PARTS, k, lag, bj, N, COMPLEX)
-        Own = Dots + ((b * blocks + bj) * 2 * DELAY + tl.arange(0, DELAY)) * PARTS
-        store(Own, summed(times(conjugate(v), expanded(xj, 0)), 1), None)
-        store(Own + DELAY * PARTS, summed(times(conjugate(w), expanded(xj, 0)), 1), None)
-        tl.store(Forms + bj, tl.sum(inner(xj, xj)))
+        q = tl.arange(0, 2 * LINES)
+        p, is_own = q // 2, q // 2 == DELAY
+        Rows = A + tl.where(is_own, k - q % 2, k + lag - p) * N * PARTS
+        lines = _block_of(tl.where(is_own | (q % 2 == 0), Rows, W + p * N * PARTS), is_own | (p < lag), bj, COMPLEX)
+        _store_line(Dots + (b * blocks + bj) * 2 * LINES * PARTS, summed(times(conjugate(lines), expanded(xj, 0)), 1))
         if member == 0:  # Copies of alpha and of a's diagonal entry, which one program of `_reflect` overwrites.
             both = tl.arange(0, 2)
-            entries = load(A + ((k - both) * N + k - 1) * PARTS, both < 2, COMPLEX)
-            store(Singles + (2 * b + both) * PARTS, entries, None)
+            _store_line(Singles + 2 * b * PARTS, load(A + ((k - both) * N + k - 1) * PARTS, both < 2, COMPLEX))
 
 
 @triton.jit
@@ -123,16 +136,13 @@ def _lines(Lines: tl.tensor, block: tl.tensor, blocks: tl.tensor, stride: tl.ten
 
 
 @triton.jit
-def _entries(row: tl.tensor, COMPLEX: tl.constexpr) -> Number:
-    return summed(from_parts(row, COMPLEX), 0)
-
-
-@triton.jit
-def _corrected(y: Number, a: Number, v: Number, w: Number, lags: tl.tuple) -> tuple[Number, Number]:
-    """`caught_up` for all the reflectors that lie along the first axis of the other arguments."""
-    zero = promoted(tl.zeros_like(real_part(v)), is_complex(v))
-    more_y, more_a = caught_up(zero, zero, v, w, lags)
-    return plus(y, summed(more_y, 0)), plus(a, summed(more_a, 0))
+def _in_pairs(x: Number) -> tuple[Number, Number]:
+    """The entries at even places, and those at odd ones."""
+    if is_complex(x):
+        real, imaginary = _in_pairs(x[0]), _in_pairs(x[1])
+        return (real[0], imaginary[0]), (real[1], imaginary[1])
+    else:
+        return from_parts(x, True)
 
 
 @triton.jit(do_not_specialize=["k", "lag"])
@@ -156,43 +166,39 @@ def _reflect(
     let_follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
     b, block, blocks, room = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0), N // TILE
-    A, W, Parts = Work + b * N * N * PARTS, W + b * DELAY * N * PARTS, Parts + b * room * N * PARTS
-    Dots, Forms, Singles = Dots + b * room * 2 * DELAY * PARTS, Forms + b * room * (room + 1), Singles + 2 * b * PARTS
-    i, p = block * TILE + tl.arange(0, TILE), tl.arange(0, DELAY)
+    A, W, Parts = Work + b * N * N * PARTS, W + b * LINES * N * PARTS, Parts + (b * room * N + block * TILE) * PARTS
+    Dots, Forms, Singles = Dots + b * room * 2 * LINES * PARTS, Forms + b * room * room, Singles + 2 * b * PARTS
+    i, p = block * TILE + tl.arange(0, TILE), tl.arange(0, LINES)
 
     Row, Above = A + (k * N + i) * PARTS, A + ((k - 1) * N + i) * PARTS
     x, a = load(Row, i < k - 1, COMPLEX), load(Above, i < k, COMPLEX)
-    alpha, corner = load(Singles, k > 0, COMPLEX), load(Singles + PARTS, k > 0, COMPLEX)
-    vs, ws = _lacking(A, W, k, lag, block, N, COMPLEX)
-    v_alpha = load(A + ((k + lag - p) * N + k - 1) * PARTS, p < lag, COMPLEX)
-    w_alpha = load(W + (p * N + k - 1) * PARTS, p < lag, COMPLEX)
+    alpha, corner = load(Singles, k > 0, COMPLEX), tl.load(Singles + PARTS)
+    Vs, Ws = A + (k + lag - p) * N * PARTS, W + p * N * PARTS
+    vs, ws = _block_of(Vs, p < lag, block, COMPLEX), _block_of(Ws, p < lag, block, COMPLEX)
+    v_alpha, w_alpha = load(Vs + (k - 1) * PARTS, p < lag, COMPLEX), load(Ws + (k - 1) * PARTS, p < lag, COMPLEX)
 
     # One loop, so that all its loads wait together.
     real: tl.constexpr = Work.dtype.element_ty
-    y, ax = tl.zeros([1, TILE * PARTS], real), tl.zeros([1, PARTS], real)
-    vx, wx = tl.zeros([1, DELAY * PARTS], real), tl.zeros([1, DELAY * PARTS], real)
-    xx, xax, tiles = tl.zeros([], real), tl.zeros([], real), blocks * (blocks + 1) // 2
+    sums, xax, tiles = tl.zeros([TILE * PARTS, 2], real), tl.zeros([], real), blocks * (blocks + 1) // 2
     for turn in tl.range(tl.maximum(tl.cdiv(blocks, BLOCKS), tl.cdiv(tiles, FORMS)), num_stages=1, disable_licm=True):
         some, members = tl.arange(0, BLOCKS) + turn * BLOCKS, tl.arange(0, FORMS) + turn * FORMS
-        ys = _lines(Parts + block * TILE * PARTS, some, blocks, N * PARTS, TILE * PARTS)
-        axs = _lines(Parts + (k - 1) * PARTS, some, blocks, N * PARTS, PARTS)
-        vxs = _lines(Dots, some, blocks, 2 * DELAY * PARTS, DELAY * PARTS)
-        wxs = _lines(Dots + DELAY * PARTS, some, blocks, 2 * DELAY * PARTS, DELAY * PARTS)
-        squares, forms = (
-            tl.load(Forms + some, some < blocks, 0.0),
-            tl.load(Forms + room + members, members < tiles, 0.0),
-        )
-        y, ax = y + tl.sum(ys, 0, keep_dims=True), ax + tl.sum(axs, 0, keep_dims=True)
-        vx, wx = vx + tl.sum(vxs, 0, keep_dims=True), wx + tl.sum(wxs, 0, keep_dims=True)
-        xx, xax = xx + tl.sum(squares), xax + tl.sum(forms)
-    y, ax = _entries(y, COMPLEX), summed(_entries(ax, COMPLEX))
-    vx, wx = _entries(vx, COMPLEX), _entries(wx, COMPLEX)
-    xax += 2 * tl.sum(inner(vx, wx))
+        ys = _lines(Parts, some, blocks, N * PARTS, TILE * PARTS)
+        dots = _lines(Dots, some, blocks, 2 * LINES * PARTS, 2 * LINES * PARTS)
+        forms = tl.load(Forms + members, members < tiles, 0.0)
+        sums, xax = sums + tl.sum(tl.join(ys, dots), 0), xax + tl.sum(forms)
+    y, products = tl.split(sums)
+    vx, wx = _in_pairs(from_parts(products, COMPLEX))
 
-    ax, corner = _corrected(ax, corner, v_alpha, w_alpha, (vx, wx, v_alpha, w_alpha))
-    y, a = _corrected(y, a, vs, ws, (expanded(vx, 1), expanded(wx, 1), expanded(v_alpha, 1), expanded(w_alpha, 1)))
-    beta, step = reflector(alpha, xx, xax, ax, real_part(corner))
-    v, w, row = extend(step, x, y, a, i == k - 1)
+    nothing = promoted(tl.zeros([], real), COMPLEX)
+    ax, more = caught_up(select(p == DELAY, wx, 0.0), nothing, v_alpha, w_alpha, (vx, wx, v_alpha, w_alpha))
+    ax, more_corner = _both_summed(ax, more, 0)
+    xx, more_xax = _both_summed(tl.where(p == DELAY, real_part(vx), 0.0), tl.where(p < lag, inner(vx, wx), 0.0), 0)
+    beta, step = reflector(alpha, xx, xax + 2 * more_xax, ax, corner + real_part(more_corner))
+
+    lags = expanded(vx, 1), expanded(wx, 1), expanded(v_alpha, 1), expanded(w_alpha, 1)
+    more_y, more_a = caught_up(nothing, nothing, vs, ws, lags)
+    more_y, more_a = _both_summed(more_y, more_a, 0)
+    v, w, row = extend(step, x, plus(from_parts(y, COMPLEX), more_y), plus(a, more_a), i == k - 1)
     store(Row, v, i < k)
     store(Above, row, i < k)
     store(W + (lag * N + i) * PARTS, select(i < k, w, 0.0), None)
@@ -240,12 +246,12 @@ def _catch_up(
 ) -> None:
     follow(CHAINED)
     b, _, bi, bj = _tile_of(k % 2 == 0)
-    A, W = Work + b * N * N * (1 + COMPLEX), W + b * DELAY * N * (1 + COMPLEX)
+    A, W = Work + b * N * N * (1 + COMPLEX), W + b * LINES * N * (1 + COMPLEX)
     i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE, TILE * (1 + COMPLEX)], Work.dtype.element_ty)
     DEPTH: tl.constexpr = by_width(total.dtype, 32, 16)
-    for first in tl.range(0, 2 * DELAY, DEPTH, num_stages=2):  # v' w, and then w' v.
-        p, is_v = (first + tl.arange(0, DEPTH)) % DELAY, first + tl.arange(0, DEPTH) < DELAY
+    for first in tl.range(0, 2 * LINES, DEPTH, num_stages=2):  # v' w, and then w' v.
+        p, is_v = (first + tl.arange(0, DEPTH)) % LINES, first + tl.arange(0, DEPTH) < LINES
         Vs, Ws = A + (k + lag - p) * N * (1 + COMPLEX), W + p * N * (1 + COMPLEX)
         Left, Right = tl.where(is_v, Vs, Ws)[:, None], tl.where(is_v, Ws, Vs)[:, None]
         left, left_scale = _in_range(_live(Left, (p < lag)[:, None], k, bi, COMPLEX))
@@ -266,29 +272,22 @@ def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     top, size, padded, room = batch.n - 1, batch.size, batch.padded, batch.padded // TILE.value
     if top <= stop:
         return
-    w, parts = (schedule.reserve(schedule.storage, size, rows, padded) for rows in (DELAY.value, room))
-    dots, singles = (schedule.reserve(schedule.storage, size, entries) for entries in (room * 2 * DELAY.value, 2))
-    shared = (batch.work, w, parts, dots, schedule.reserve(schedule.real, size, room, room + 1), singles)
-    launch, warps = partial(schedule.launch, COMPLEX=schedule.complex), 8 if schedule.storage.itemsize == 16 else 4
-    lean = {"num_warps": 8, "maxnreg": 128 if schedule.storage.itemsize == 4 else None}  # Leaves room for a sweep.
+    w, parts = (schedule.reserve(schedule.storage, size, rows, padded) for rows in (LINES.value, room))
+    dots, singles = (schedule.reserve(schedule.storage, size, entries) for entries in (room * 2 * LINES.value, 2))
+    shared = (batch.work, w, parts, dots, schedule.reserve(schedule.real, size, room, room), singles)
+    launch, width = partial(schedule.launch, COMPLEX=schedule.complex), schedule.storage.itemsize
+    # Two programs fit a processor: a sweep's, or one of each.
+    sweeping = {"num_warps": 8, "maxnreg": 128} if width == 16 else {"num_warps": 4}
+    reflecting = {"num_warps": 8, "maxnreg": 128 if width == 4 else None}
     lag = 0
     for k in range(top, stop - 1, -1):
         blocks = triton.cdiv(k, TILE.value)
         tiles = (blocks * (blocks + 1) // 2, size)
         if k and (k == stop or lag == DELAY.value):
-            launch(
-                _catch_up,
-                tiles,
-                batch.work,
-                w,
-                k,
-                lag,
-                int(k == stop),
-                padded,
-                num_warps=schedule.product_warps(4 << schedule.complex),
-            )
+            warps = schedule.product_warps(4 << schedule.complex)
+            launch(_catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, num_warps=warps)
             lag = 0
         if k > stop:
-            launch(_sweep, tiles, *shared, k, lag, padded, num_warps=warps)
-            launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, **lean)
+            launch(_sweep, tiles, *shared, k, lag, padded, **sweeping)
+            launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, **reflecting)
             lag += 1

@@ -167,7 +167,7 @@ def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adap
         CLOSELY=schedule.storage.itemsize > 4 or (batch.n > PLAIN_SUMS and not batch.reduced),
         COMPLEX=schedule.complex,
         num_stages=schedule.hardware.stages(),
-        num_warps=schedule.product_warps(),
+        num_warps=schedule.product_warps(8 if schedule.storage.itemsize == 16 else 4),
     )
 
 

@@ -25,11 +25,11 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     moved,
     together,
 )
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import reflected
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import from_pieces, in_complex128, reflected, to_pieces
 
 # Bytes ahead of the lines. The part runs on into the first four of those, which only reduced precision uses.
 AHEAD = gl.constexpr((128 - 8) * 1024)
-NEEDED = 224 * 1024  # With the lines and the shares.
+NEEDED = 224 * 1024  # With the lines and the shares. No card before sm_90 has that much.
 
 
 @gluon.constexpr_function
@@ -39,14 +39,24 @@ def _is_stowed(zero: Number) -> bool:
 
 @gluon.jit
 def _entries(at: Place) -> gl.tensor:
-    """In pairs, with those of neighbouring threads side by side."""
-    return at.start - AHEAD + 16 * thread_index() + viewed((count(64) >> 1) * 4096, [8, 8])
+    """A row of each piece (`updates.py`) is 16 bytes, and those of neighbouring threads lie side by side."""
+    return at.start - AHEAD + 16 * thread_index() + from_pieces(viewed((count(64) >> 1) * 4096, [4, 2, 2, 2, 2]))
+
+
+@gluon.jit
+def _load(entries: gl.tensor, at: Place) -> gl.tensor:
+    return from_pieces(load(to_pieces(entries), at.zero[0], True, 2))
+
+
+@gluon.jit
+def _store(entries: gl.tensor, part: gl.tensor) -> None:
+    store(to_pieces(entries), to_pieces(part), True, 2)
 
 
 @gluon.jit
 def stowed(m: Number, at: Place) -> Number:
     if _is_stowed(at.zero):
-        store(_entries(at), m[1], True, 2)
+        _store(_entries(at), m[1])
         return m[0]
     else:
         return m
@@ -55,7 +65,7 @@ def stowed(m: Number, at: Place) -> Number:
 @gluon.jit
 def whole(m: Number, at: Place) -> Number:
     if _is_stowed(at.zero):
-        return m, load(_entries(at), at.zero[0], True, 2)
+        return m, _load(_entries(at), at)
     else:
         return m
 
@@ -64,7 +74,7 @@ def whole(m: Number, at: Place) -> Number:
 def _quarter(m: gl.tensor, at: Place, ROW: gl.constexpr, COLUMN: gl.constexpr) -> tuple[Number, gl.tensor, Place]:
     """With where its imaginary part lies, and its place in the lines."""
     entries = halves(halves(_entries(at), 0)[ROW], 1)[COLUMN]
-    both = halves(halves(m, 0)[ROW], 1)[COLUMN], load(entries, at.zero[0], True, 2)
+    both = halves(halves(m, 0)[ROW], 1)[COLUMN], _load(entries, at)
     return both, entries, moved(at, 0, 64 * ROW, 64 * COLUMN)
 
 
@@ -93,8 +103,8 @@ def stowed_reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ
         done: gl.tuple = ()
         for quarter in gl.static_range(4):
             both, entries, here = _quarter(m, at, quarter // 2, quarter % 2)
-            real, imaginary = reflected(both, here, parts, VI, VJ)
-            store(entries, imaginary, True, 2)
+            real, imaginary = in_complex128(both, here, VI, VJ, False)
+            _store(entries, imaginary)
             done += (real,)
         return together(together(done[0], done[1], 1), together(done[2], done[3], 1), 0)
     else:

@@ -40,9 +40,12 @@ _MMA = gl.constexpr(
     "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$8, $10}, {$12}, {$4, $5, $6, $7};"
 )
 _OPERANDS = gl.constexpr(",".join(["=f"] * 4 + ["f"] * 4 + ["r"] * 8))
-# The same for one row of a piece at a time, and with term k in place of pair k.
-_WIDE_MMA = gl.constexpr("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$4}, {$6}, {$2, $3};")
-_WIDE_OPERANDS = gl.constexpr(",".join(["=d"] * 2 + ["d"] * 6))
+# The same with term k in place of pair k. The form for one row at a time is half as fast, and needs no sm_90.
+_WIDE_MMA = gl.constexpr(
+    "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {$0, $1, $2, $3}, {$8, $10}, {$12}, {$4, $5, $6, $7};"
+)
+_ROW_MMA = gl.constexpr("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$4}, {$6}, {$2, $3};")
+_WIDE_OPERANDS, _ROW_OPERANDS = (gl.constexpr(",".join(["=d"] * run + ["d"] * 3 * run)) for run in (4, 2))
 
 
 @gluon.jit
@@ -98,7 +101,9 @@ def from_pieces(pieces: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _on_tensor_cores(m: gl.tensor, rows: gl.tensor, columns: gl.tensor, sign: gl.tensor = None) -> gl.tensor:
+def _on_tensor_cores(
+    m: gl.tensor, rows: gl.tensor, columns: gl.tensor, sign: gl.tensor = None, BY_ROWS: gl.constexpr = False
+) -> gl.tensor:
     """Adds the product of the operands that start at these addresses."""
     ROWS: gl.constexpr = m.shape[0]
     RUNS: gl.constexpr = m.shape[1] // 4
@@ -112,28 +117,29 @@ def _on_tensor_cores(m: gl.tensor, rows: gl.tensor, columns: gl.tensor, sign: gl
     operands = [to_pieces(m), spread(a, [ROWS // 2, 1, 1, 2, 1], PIECES), spread(b, [1, RUNS, 2, 1, 1], PIECES)]
     if WIDTH == 4:
         return from_pieces(gl.inline_asm_elementwise(_MMA, _OPERANDS, operands, m.dtype, True, 4))
+    elif BY_ROWS:
+        return from_pieces(gl.inline_asm_elementwise(_ROW_MMA, _ROW_OPERANDS, operands, m.dtype, True, 2))
     else:
-        return from_pieces(gl.inline_asm_elementwise(_WIDE_MMA, _WIDE_OPERANDS, operands, m.dtype, True, 2))
+        return from_pieces(gl.inline_asm_elementwise(_WIDE_MMA, _WIDE_OPERANDS, operands, m.dtype, True, 4))
 
 
 @gluon.jit
-def _in_complex128(m: gl.tuple, at: Place, VI: gl.constexpr, VJ: gl.constexpr) -> gl.tuple:
+def in_complex128(m: gl.tuple, at: Place, VI: gl.constexpr, VJ: gl.constexpr, BY_ROWS: gl.constexpr) -> gl.tuple:
     """Bit 1 of k picks v or w for the rows, and the other for the columns. Bit 0 picks the rows' part."""
     thread = thread_index()
     which, part = (thread >> 1 & 1) * at.line, (thread & 1) * 8 * IMAGINARY
     rows = at.row + VI * at.line + which + part
     columns = at.column - 32 * (thread & 3) + 16 * (thread >> 2 & 7) + (VJ + 1) * at.line - which
     sign = gl.where(part == 0, 1.0, -1.0).to(gl.float64)
-    return _on_tensor_cores(m[0], rows, columns + part), _on_tensor_cores(
-        m[1], rows, columns + 8 * IMAGINARY - part, sign
-    )
+    real = _on_tensor_cores(m[0], rows, columns + part, None, BY_ROWS)
+    return real, _on_tensor_cores(m[1], rows, columns + 8 * IMAGINARY - part, sign, BY_ROWS)
 
 
 @gluon.jit
 def reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
     """From the parts if there are any, else from the lines of v at VI and VJ, each followed by that of w."""
     if is_complex(m) and word_bytes(m) == 8:
-        return _in_complex128(m, at, VI, VJ)
+        return in_complex128(m, at, VI, VJ, True)
     elif len(parts) == 0:
         SIZE: gl.constexpr = 16 * real_part(m).shape[0]
         vi, wj = by_row(conjugate(load_rows(at, VI, SIZE))), by_column(load_columns(at, VJ + 1, SIZE))
