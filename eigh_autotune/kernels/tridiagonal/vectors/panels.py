@@ -91,11 +91,11 @@ def _invert(gram: tl.tensor, COARSE: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _close_overlaps(
-    V: tl.tensor, rows: tl.tensor, others: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
+    V: tl.tensor, rows: tl.tensor, others: tl.tensor, reach: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros([HALF, HALF], real_type(V.dtype.element_ty))
     rest = total
-    for first in range(0, width, CHUNK):
+    for first in range(0, reach, CHUNK):
         columns = first + tl.arange(0, CHUNK)
         theirs = transposed(load_split(V, others, columns, width))
         total, rest = add_closely(load_split(V, rows, columns, width), theirs, total, rest)
@@ -123,12 +123,16 @@ def _factor(
         return
     A = Work + b * N * N * (1 + COMPLEX)
     V, Y, width = find_panel(Panels, b, p, n, N, COMPLEX)
-    upper = tl.arange(0, HALF)
+    upper, short = tl.arange(0, HALF), p * PANEL + HALF  # The first half's reflectors reach no further.
+    if short < width:
+        nothing = split(tl.zeros([HALF, HALF], A.dtype.element_ty), COARSE)
+        store_split(V, upper, short + upper, width, nothing, None)
+        store_split(Y, upper, short + upper, width, nothing, None)
     for half in tl.static_range(2):
-        rows = upper + half * HALF
+        rows, reach = upper + half * HALF, width if half == 1 else short
         zero = tl.zeros([HALF, HALF], A.dtype.element_ty)
         own, cross, rest = zero, zero, zero
-        for first in tl.range(0, width, CHUNK, num_stages=STAGES):
+        for first in tl.range(0, reach, CHUNK, num_stages=STAGES):
             columns = first + tl.arange(0, CHUNK)
             v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N, COMPLEX), COARSE)
             store_split(V, rows, columns, width, v, None)
@@ -142,10 +146,10 @@ def _factor(
         tl.debug_barrier()
         if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
             if CLOSELY:  # The registers do not hold two such sums at once.
-                cross = _close_overlaps(V, rows, upper, width, WIDE)
+                cross = _close_overlaps(V, rows, upper, short, width, WIDE)
             carried = split(product(inverse, split(cross * (1.0 / SCALE), COARSE)), COARSE)
-        for done in range(0, width, WIDE):
-            columns = width - WIDE - done + tl.arange(0, WIDE)
+        for done in range(0, reach, WIDE):
+            columns = reach - WIDE - done + tl.arange(0, WIDE)
             y = product(inverse, load_split(V, rows, columns, width, COARSE))
             if half == 1:
                 y -= product(carried, load_split(Y, upper, columns, width, COARSE))
@@ -167,7 +171,7 @@ def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adap
         CLOSELY=schedule.storage.itemsize > 4 or (batch.n > PLAIN_SUMS and not batch.reduced),
         COMPLEX=schedule.complex,
         num_stages=schedule.hardware.stages(),
-        num_warps=schedule.product_warps(8 if schedule.storage.itemsize == 16 else 4),
+        num_warps=schedule.product_warps(),
     )
 
 

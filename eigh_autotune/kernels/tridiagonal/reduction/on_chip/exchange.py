@@ -23,7 +23,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     slot,
     tile_count,
 )
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import stowed_dots
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import is_stowed, multiply_stowed
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     count,
     lane_sum,
@@ -36,6 +36,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
     add_shares,
     column_offsets,
+    dots,
     load_columns,
     load_entry,
     load_line,
@@ -102,10 +103,13 @@ def multiply_and_send(
     """
     t, bi, bj, mine = own.t, own.bi, own.bj, of_part(at, own.part)
     form_slot = slot(0, tile_count(bi) + bj, BOUND, 3)
-    across = stowed_dots(m, at, XJ, load_columns(at, XJ, TILE), 1)
-    x_rows = load_rows(at, XI, TILE)
-    store_shares(at.across, row_offsets(TILE), across, TILE)
-    form = gl.sum(inner(across, x_rows), 0)
+    if is_stowed(at.zero):
+        form = multiply_stowed(m, at, XI, XJ, False) if bi == bj else multiply_stowed(m, at, XI, XJ, True)
+    else:
+        across = dots(m, load_columns(at, XJ, TILE), 1)
+        x_rows = load_rows(at, XI, TILE)
+        store_shares(at.across, row_offsets(TILE), across, TILE)
+        form = gl.sum(inner(across, x_rows), 0)
     if bi == bj:
         x, v, w, k = load_entry(at, XJ), load_entry(at, VJ), load_entry(at, WJ), count(4)
         singles = gl.where(k == 0, load_entry(mine, ROW), _own_part(select(k == 1, v, w), own))
@@ -118,7 +122,8 @@ def multiply_and_send(
         send(word(Mail, box, gl.where(t == 0, form_slot, block_slot)), sums, tag, t < 4)
     else:
         forms = lane_sum(gl.where(count(1) == 0, form, 0.0))
-        store_shares(at.down, column_offsets(TILE), stowed_dots(m, at, XI, x_rows, 0), TILE)
+        if not is_stowed(at.zero):
+            store_shares(at.down, column_offsets(TILE), dots(m, x_rows, 0), TILE)
         sums = _tile_sums(at, mine, t, forms)
         yi, yj = add_shares(mine, True), add_shares(mine, False)
         send(word(Mail, box + form_slot), 2 * sums, tag, t == 0)

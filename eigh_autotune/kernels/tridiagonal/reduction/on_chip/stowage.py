@@ -7,7 +7,7 @@ Tiles of other types stay whole.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.field import Number, is_complex, plus
+from eigh_autotune.kernels.common.field import Number, inner, is_complex, plus
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     count,
     load,
@@ -23,6 +23,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     load_columns,
     load_rows,
     moved,
+    store_shares,
     together,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import from_pieces, in_complex128, reflected, to_pieces
@@ -33,7 +34,7 @@ NEEDED = 224 * 1024  # With the lines and the shares. No card before sm_90 has t
 
 
 @gluon.constexpr_function
-def _is_stowed(zero: Number) -> bool:
+def is_stowed(zero: Number) -> bool:
     return is_complex(zero) and word_bytes(zero) == 8
 
 
@@ -55,7 +56,7 @@ def _store(entries: gl.tensor, part: gl.tensor) -> None:
 
 @gluon.jit
 def stowed(m: Number, at: Place) -> Number:
-    if _is_stowed(at.zero):
+    if is_stowed(at.zero):
         _store(_entries(at), m[1])
         return m[0]
     else:
@@ -64,7 +65,7 @@ def stowed(m: Number, at: Place) -> Number:
 
 @gluon.jit
 def whole(m: Number, at: Place) -> Number:
-    if _is_stowed(at.zero):
+    if is_stowed(at.zero):
         return m, _load(_entries(at), at)
     else:
         return m
@@ -79,27 +80,27 @@ def _quarter(m: gl.tensor, at: Place, ROW: gl.constexpr, COLUMN: gl.constexpr) -
 
 
 @gluon.jit
-def _quarter_dots(
-    m: gl.tensor, at: Place, X: gl.constexpr, AXIS: gl.constexpr, KEPT: gl.constexpr, SUMMED: gl.constexpr
-) -> Number:
-    both, _, here = _quarter(m, at, KEPT if AXIS == 1 else SUMMED, SUMMED if AXIS == 1 else KEPT)
-    return dots(both, load_columns(here, X, 64) if AXIS == 1 else load_rows(here, X, 64), AXIS)
-
-
-@gluon.jit
-def stowed_dots(m: Number, at: Place, X: gl.constexpr, x: Number, AXIS: gl.constexpr) -> Number:
-    """`dots` with x, which is this thread's part of the line X."""
-    if _is_stowed(at.zero):
-        first = plus(_quarter_dots(m, at, X, AXIS, 0, 0), _quarter_dots(m, at, X, AXIS, 0, 1))
-        second = plus(_quarter_dots(m, at, X, AXIS, 1, 0), _quarter_dots(m, at, X, AXIS, 1, 1))
-        return together(first[0], second[0], 0), together(first[1], second[1], 0)
-    else:
-        return dots(m, x, AXIS)
+def multiply_stowed(m: gl.tensor, at: Place, XI: gl.constexpr, XJ: gl.constexpr, BOTH_WAYS: gl.constexpr) -> gl.tensor:
+    """Stores the shares of its products with the lines XJ and, if BOTH_WAYS, XI. Returns the thread's term of x'A x."""
+    run, form, upper = count(4), at.zero[0], ()
+    for row in gl.static_range(2):
+        for column in gl.static_range(2):
+            both, _, here = _quarter(m, at, row, column)
+            more = dots(both, load_columns(here, XJ, 64), 1)
+            across = more if column == 0 else plus(across, more)  # noqa: F821
+            x = load_rows(here, XI, 64)
+            if BOTH_WAYS and row == 0:
+                upper += (dots(both, x, 0),)
+            elif BOTH_WAYS:
+                store_shares(here.down, run, plus(upper[column], dots(both, x, 0)), 64)
+        store_shares(here.across, run, across, 64)
+        form += gl.sum(inner(across, x), 0)
+    return form
 
 
 @gluon.jit
 def stowed_reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
-    if _is_stowed(at.zero):
+    if is_stowed(at.zero):
         done: gl.tuple = ()
         for quarter in gl.static_range(4):
             both, entries, here = _quarter(m, at, quarter // 2, quarter % 2)
