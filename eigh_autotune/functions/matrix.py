@@ -22,6 +22,8 @@ from eigh_autotune.problem import Accuracy
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+STILL_BUSY = 32  # Above this n, a GPU is still making vectors when `eigh` returns.
+
 Matrices = TypeVar("Matrices", Tensor, list[Tensor])
 
 
@@ -148,7 +150,7 @@ def _admit(name: str, zero: bool, negative: bool, spectrum: Spectrum) -> Tensor:
     if (zero and negative) or w.shape[-1] == 0:
         return w
     if torch_internals.is_eager(w) and w.numel() and not w.is_meta:  # One launch settles most batches.
-        if not zero:  # Then a value is taken as it is, or refused.
+        if not zero and w.shape[-1] > STILL_BUSY:  # Then a value is taken as it is, or refused.
             least = streams.reader(w.min())
             spectrum.checks.append(lambda: least() > 0 or _examine(name, zero, negative, spectrum))
             return w

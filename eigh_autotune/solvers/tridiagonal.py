@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 8192
-LEVEL_IN_DOUBLE = 6144  # In fp64 the lead over cuSOLVER shrinks from 1.6 times at n = 4096 to none at 8192.
+LEVEL_IN_DOUBLE = 6144  # In double precision the lead over cuSOLVER shrinks as n grows, and is sure up to here.
 Precision = Literal["full", "reduced", "graded"]
 ADAPTIVE: Precision = "graded"  # The name that stored plans have for adaptive precision.
 
