@@ -76,7 +76,7 @@ class Tridiagonal(KernelSolver):
             rows = problem.batch * n
             # Few small matrices can bear adaptive precision, and the others pay for the attempt.
             precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
-            slab = 128 if rows >= 12288 and n > FUSED else 64
+            slab = 128 if rows >= 12288 and n > FUSED else 32 if rows <= 4096 and problem.dtype.is_complex else 64
             knobs = {"slab": slab, "lanes": 4 if rows <= 65536 else 1, "precision": precision, "fused": n > FUSED}
             return cls.model_validate(knobs | ({} if n > FUSED else {"warps": 8}))
         if n <= 16:

@@ -304,8 +304,10 @@ def test_a_value_that_is_negative_by_rounding_counts_as_zero(device):
     ],
 )
 def test_a_matrix_outside_the_domain_is_named(device, function, value, cause):
-    a = torch.eye(3, device=device).repeat(4, 1, 1)
-    a[2, 1, 1] = value
+    a, larger = (torch.eye(n, device=device).repeat(4, 1, 1) for n in (3, 40))
+    a[2, 1, 1] = larger[2, 1, 1] = value
+    with pytest.raises(torch.linalg.LinAlgError, match=f"Batch element 2.*{cause}"):
+        function(larger)  # Its check waits until the result is queued.
     torch.compiler.reset()
     for route in function, torch.vmap(function), torch.compile(lambda x: function(x), fullgraph=True, backend="eager"):
         with pytest.raises(torch.linalg.LinAlgError, match=f"Batch element 2.*{cause}"):
