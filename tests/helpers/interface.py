@@ -49,7 +49,8 @@ def assert_decomposes(a, values, vectors=None):
         vectors = vectors.detach().reshape(-1, n, n)
     a = a.detach().reshape(-1, n, n)
     errors = accuracy.measure(a, values.detach().reshape(-1, n), vectors, accuracy.exact_values(a))
-    assert errors.excess(accuracy.promise(n, "full", a.device)) is None
+    fault = errors.excess(accuracy.promise(n, "full", a.device))
+    assert fault is None, f"n = {n}: {fault}"
 
 
 def assert_same_bits(actual, expected):

@@ -11,9 +11,10 @@ from stand_ins import Emulated, emulate_kernels, make_plan, store, use_solvers
 
 from eigh_autotune import configure, eigh_many, tune
 from eigh_autotune.families import generate
-from eigh_autotune.interface.lists import chunks
+from eigh_autotune.interface.lists import chunks, local
 from eigh_autotune.plans.store import Store
 from eigh_autotune.problem import Problem
+from eigh_autotune.solvers import KernelSolver
 
 
 @pytest.fixture
@@ -105,6 +106,16 @@ def test_mode_strict_takes_plans_for_the_padded_batch_or_for_each_size(
         assert [(plan.key.batch, plan.key.n) for plan in tune(tensors, many=True)] == [(4, 32)]
         eigh_many(tensors)
         assert shapes_of(problems)[-1] == (3, 32)
+
+
+def test_a_padded_batch_goes_to_a_kernel_even_if_its_plan_names_a_library(device, kernels, monkeypatch):
+    store.write(make_plan(Problem(device, torch.float32, 2, 64)))
+    ran, launch = [], local._launch
+    monkeypatch.setattr(local, "_launch", lambda *arguments: ran.extend(arguments[1]) or launch(*arguments))
+    tensors = [hermitian(n, device=device) for n in (9, 60)]
+    for a, result in zip(tensors, eigh_many(tensors), strict=True):
+        assert_decomposes(a, *result)
+    assert [(each.problem.n, isinstance(each.solver, KernelSolver)) for each in ran] == [(64, True)]
 
 
 def test_many_small_matrices_stay_with_their_own_width():

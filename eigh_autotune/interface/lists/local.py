@@ -103,12 +103,20 @@ def _solve_overlapped(members: Members, request: Request, may_pad: bool) -> dict
     unpadded: Members = {}  # What is to be solved one size at a time after all.
     for chunk in gathered:  # Every plan comes first, so that a search times its candidates on an idle device.
         try:
-            executors.append(select.executor(chunk.problem, request.solver))
-            chunks.append(chunk)
+            executor = select.executor(chunk.problem, request.solver)
         except select.MissingPlanError:
             if not chunk.orders:
                 raise
             unpadded |= chunk.members
+            continue
+        # A library's check would allow a small matrix the errors of the padded order, so only kernels take padding.
+        if chunk.orders and not executor.solver.capturable:
+            executor = select.executor(chunk.problem, None, False, True)
+        if chunk.orders and not executor.solver.capturable:
+            unpadded |= chunk.members
+        else:
+            executors.append(executor)
+            chunks.append(chunk)
 
     # Views that autograd never hears of are results of their own, as `set_apart` makes them, and quicker to make.
     with torch_internals.below_autograd():

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from eigh_autotune.kernels.common.field import Number, inner, is_complex, plus
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     count,
+    keep_order,
     load,
     store,
     thread_index,
@@ -85,9 +86,11 @@ def multiply_stowed(m: gl.tensor, at: Place, XI: gl.constexpr, XJ: gl.constexpr,
     run, form, upper = count(4), at.zero[0], ()
     for row in gl.static_range(2):
         for column in gl.static_range(2):
+            keep_order()
             both, _, here = _quarter(m, at, row, column)
             more = dots(both, load_columns(here, XJ, 64), 1)
             across = more if column == 0 else plus(across, more)  # noqa: F821
+            keep_order()
             x = load_rows(here, XI, 64)
             if BOTH_WAYS and row == 0:
                 upper += (dots(both, x, 0),)

@@ -169,3 +169,9 @@ def store(
         ptx: gl.constexpr = _access("st", address.dtype, value.dtype, RUN, SITE)
         operands = [value, _integer(address), gl.to_tensor(mask).to(gl.int32)]
         gl.inline_asm_elementwise(ptx[0], ptx[1], operands, value.dtype, False, RUN)
+
+
+@gluon.jit
+def keep_order() -> None:
+    """The compiler moves no access to memory across this, and so cannot load early what it has no registers for."""
+    gl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
