@@ -83,13 +83,14 @@ def _quarter(m: gl.tensor, at: Place, ROW: gl.constexpr, COLUMN: gl.constexpr) -
 @gluon.jit
 def multiply_stowed(m: gl.tensor, at: Place, XI: gl.constexpr, XJ: gl.constexpr, BOTH_WAYS: gl.constexpr) -> gl.tensor:
     """Stores the shares of its products with the lines XJ and, if BOTH_WAYS, XI. Returns the thread's term of x'A x."""
-    run, form, upper = count(4), at.zero[0], ()
+    run, form = count(4), at.zero[0]
+    upper: gl.tuple = ()
     for row in gl.static_range(2):
         for column in gl.static_range(2):
             keep_order()
             both, _, here = _quarter(m, at, row, column)
             more = dots(both, load_columns(here, XJ, 64), 1)
-            across = more if column == 0 else plus(across, more)  # noqa: F821
+            across = more if column == 0 else plus(across, more)  # type: ignore[has-type]  # noqa: F821
             keep_order()
             x = load_rows(here, XI, 64)
             if BOTH_WAYS and row == 0:
