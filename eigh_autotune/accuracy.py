@@ -139,13 +139,19 @@ def exact_residual(a: Tensor, w: Tensor, q: Tensor) -> Tensor:
     grid = 2.0 ** ((49 - a.shape[-1].bit_length()) // 2)
 
     def split(x: Tensor) -> tuple[Tensor, Tensor]:
-        leading = x.clone(memory_format=torch.contiguous_format)
-        components(leading).mul_(grid).round_().div_(grid)
+        leading = leading_bits(x, grid)
         return leading, x - leading
 
     (a1, a2), (q1, q2), (w1, w2) = split(a), split(q), split(w[:, None, :])
     residual = (a1 @ q1).sub_(q1 * w1)
     return residual.add_((a1 @ q2).baddbmm_(a2, q)).sub_(q1 * w2).sub_(q2 * w[:, None, :])
+
+
+def leading_bits(x: Tensor, grid: float) -> Tensor:
+    """A contiguous copy, with each component rounded to a multiple of 1 / `grid`."""
+    leading = x.clone(memory_format=torch.contiguous_format)
+    components(leading).mul_(grid).round_().div_(grid)
+    return leading
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from eigh_autotune.accuracy import components, power_of_two, widen
+from eigh_autotune.accuracy import leading_bits, power_of_two, widen
 from eigh_autotune.foundation.torch_internals import without_autocast
 
 Precision = Literal["full", "bf16x3"]
@@ -54,9 +54,7 @@ def close_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     def split(x: torch.Tensor, axis: int) -> tuple[torch.Tensor, ...]:
         scale = power_of_two(torch.linalg.vector_norm(x, dim=axis, keepdim=True))
         scaled = (x / scale).to(torch.complex64 if x.is_complex() else torch.float32).resolve_conj()
-        leading = scaled.clone(memory_format=torch.contiguous_format)
-        components(leading).mul_(GRID).round_().div_(GRID)
-        return scale, scaled, leading
+        return scale, scaled, leading_bits(scaled, GRID)
 
     (rows, x, x1), (columns, y, y1) = split(a, 2), split(b, 1)
     with without_autocast():
