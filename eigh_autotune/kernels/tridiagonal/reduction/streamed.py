@@ -68,6 +68,14 @@ def _block_of(Rows: tl.tensor, mask: tl.tensor, block: tl.tensor, COMPLEX: tl.co
 
 
 @triton.jit
+def _lacking(
+    A: tl.tensor, W: tl.tensor, p: tl.tensor, k: tl.tensor, lag: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of v and of w for each reflector p < `lag` that the tiles lack."""
+    return A + (k + lag - p) * N * (1 + COMPLEX), W + p * N * (1 + COMPLEX)
+
+
+@triton.jit
 def _both_summed(a: Number, b: Number, AXIS: tl.constexpr) -> tuple[Number, Number]:
     """In one exchange between warps. A small launch spends most of its time on those."""
     if is_complex(a):
@@ -121,8 +129,9 @@ def _sweep(
     else:
         q = tl.arange(0, 2 * LINES)
         p, is_own = q // 2, q // 2 == DELAY
-        Rows = A + tl.where(is_own, k - q % 2, k + lag - p) * N * PARTS
-        lines = _block_of(tl.where(is_own | (q % 2 == 0), Rows, W + p * N * PARTS), is_own | (p < lag), bj, COMPLEX)
+        Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
+        Rows = tl.where(is_own, A + (k - q % 2) * N * PARTS, tl.where(q % 2 == 0, Vs, Ws))
+        lines = _block_of(Rows, is_own | (p < lag), bj, COMPLEX)
         _store_line(Dots + (b * blocks + bj) * 2 * LINES * PARTS, summed(times(conjugate(lines), expanded(xj, 0)), 1))
         if member == 0:  # Copies of alpha and of a's diagonal entry, which one program of `_reflect` overwrites.
             both = tl.arange(0, 2)
@@ -173,7 +182,7 @@ def _reflect(
     Row, Above = A + (k * N + i) * PARTS, A + ((k - 1) * N + i) * PARTS
     x, a = load(Row, i < k - 1, COMPLEX), load(Above, i < k, COMPLEX)
     alpha, corner = load(Singles, k > 0, COMPLEX), tl.load(Singles + PARTS)
-    Vs, Ws = A + (k + lag - p) * N * PARTS, W + p * N * PARTS
+    Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
     vs, ws = _block_of(Vs, p < lag, block, COMPLEX), _block_of(Ws, p < lag, block, COMPLEX)
     v_alpha, w_alpha = load(Vs + (k - 1) * PARTS, p < lag, COMPLEX), load(Ws + (k - 1) * PARTS, p < lag, COMPLEX)
 
@@ -207,9 +216,15 @@ def _reflect(
 
 
 @triton.jit
-def _operand(Rows: tl.tensor, mask: tl.tensor, parts: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Parts of rows, in range for `split.py`, and the scale that undoes that. Those from `end` on would spoil it."""
-    x = tl.where(parts[None, :] < end, tl.load(Rows[:, None] + parts[None, :], mask[:, None], 0.0), 0.0)
+def _live(Rows: tl.tensor, mask: tl.tensor, k: tl.tensor, block: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
+    """A block of each row, with zeros from entry k on, where a large entry would spoil the scale."""
+    part = part_range(block * TILE, TILE, COMPLEX)[None, :]
+    return tl.where(part < k * (1 + COMPLEX), tl.load(Rows + part, mask, 0.0), 0.0)
+
+
+@triton.jit
+def _in_range(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x as an operand of `split.py`, and the scale that undoes that. fp64 has the range already."""
     if x.dtype == tl.float64:
         return x, tl.full([], 1, x.dtype)
     else:
@@ -218,8 +233,13 @@ def _operand(Rows: tl.tensor, mask: tl.tensor, parts: tl.tensor, end: tl.tensor)
 
 
 @triton.jit
-def _stacked(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.join(a, b).permute(2, 0, 1).reshape(2 * a.shape[0], a.shape[1])
+def _add_outer(left: Number, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Adds the sum over the rows of conjugate(left[i]) right[j]. `right` and `total` are as memory holds them."""
+    if is_complex(left):
+        turned = to_parts(times_i(from_parts(right, True)))
+        return _add_outer(left[1] * -1.0, turned, _add_outer(left[0], right, total))
+    else:
+        return accumulate(transposed(split(left)), split(right), total)
 
 
 @triton.jit(do_not_specialize=["k", "lag", "is_last"])
@@ -233,37 +253,27 @@ def _catch_up(
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """A complex tile goes in two halves, each as wide in memory as a real one."""
     follow(CHAINED)
-    PARTS: tl.constexpr = 1 + COMPLEX
-    DEPTH: tl.constexpr = by_width(Work.dtype.element_ty, 32, 16) // PARTS
     b, _, bi, bj = _tile_of(k % 2 == 0)
-    A, W, i = Work + b * N * N * PARTS, W + b * LINES * N * PARTS, bi * TILE + tl.arange(0, TILE)[:, None]
-    for edge in tl.range(bj * PARTS, (bj + 1) * PARTS, num_stages=1):
-        columns, total = tl.arange(0, TILE) + edge * TILE, tl.zeros([TILE, TILE], Work.dtype.element_ty)
-        for first in tl.range(0, 2 * LINES, DEPTH, num_stages=2):  # v' w, and then w' v.
-            p, is_v = (first + tl.arange(0, DEPTH)) % LINES, first + tl.arange(0, DEPTH) < LINES
-            Vs, Ws = A + (k + lag - p) * N * PARTS, W + p * N * PARTS
-            left, left_scale = _operand(
-                tl.where(is_v, Vs, Ws), p < lag, part_range(bi * TILE, TILE, COMPLEX), k * PARTS
-            )
-            right, right_scale = _operand(tl.where(is_v, Ws, Vs), p < lag, columns, k * PARTS)
-            if COMPLEX:  # As real numbers, with twice the terms.
-                real, imaginary = from_parts(left, True)
-                left = _stacked(real, imaginary * -1.0)
-                right = _stacked(right, to_parts(times_i(from_parts(right, True))))
-            if total.dtype == tl.float64:
-                total = accumulate((left.T,), (right,), total)
-            else:
-                total += accumulate(transposed(split(left)), split(right), tl.zeros_like(total)) * (
-                    left_scale * right_scale
-                )
-        Tile = A + (i * N * PARTS + columns[None, :])
-        m = tl.load(Tile) + total
-        tl.store(Tile, m, i < k)
-        if (is_last != 0) & (bi ^ bj == 1):  # The next reduction's diagonal tiles are twice as wide, and whole.
-            j = tl.arange(0, TILE // PARTS)[None, :] + edge * (TILE // PARTS)
-            store(A + (j * N + i) * PARTS, conjugate(from_parts(m, COMPLEX)), None)
+    A, W = Work + b * N * N * (1 + COMPLEX), W + b * LINES * N * (1 + COMPLEX)
+    i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE, TILE * (1 + COMPLEX)], Work.dtype.element_ty)
+    DEPTH: tl.constexpr = by_width(total.dtype, 32, 16)
+    for first in tl.range(0, 2 * LINES, DEPTH, num_stages=2):  # v' w, and then w' v.
+        p, is_v = (first + tl.arange(0, DEPTH)) % LINES, first + tl.arange(0, DEPTH) < LINES
+        Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
+        Left, Right = tl.where(is_v, Vs, Ws)[:, None], tl.where(is_v, Ws, Vs)[:, None]
+        left, left_scale = _in_range(_live(Left, (p < lag)[:, None], k, bi, COMPLEX))
+        right, right_scale = _in_range(_live(Right, (p < lag)[:, None], k, bj, COMPLEX))
+        if total.dtype == tl.float64:
+            total = _add_outer(from_parts(left, COMPLEX), right, total)
+        else:
+            total += _add_outer(from_parts(left, COMPLEX), right, tl.zeros_like(total)) * (left_scale * right_scale)
+    Tile = _tile(A, i, bj, N, COMPLEX)
+    m = tl.load(Tile) + total
+    tl.store(Tile, m, (i < k)[:, None])
+    if (is_last != 0) & (bi ^ bj == 1):  # The next reduction's diagonal tiles are twice as wide, and whole.
+        store(A + (j[None, :] * N + i[:, None]) * (1 + COMPLEX), conjugate(from_parts(m, COMPLEX)), None)
 
 
 def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
@@ -278,13 +288,13 @@ def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     # Two programs fit a processor: a sweep's, or one of each.
     sweeping = {"num_warps": 8, "maxnreg": 128} if width == 16 else {"num_warps": 4}
     reflecting = {"num_warps": 8, "maxnreg": 128 if width == 4 else None}
-    updating = {"num_warps": schedule.product_warps(), "maxnreg": None if schedule.double else 128}
     lag = 0
     for k in range(top, stop - 1, -1):
         blocks = triton.cdiv(k, TILE.value)
         tiles = (blocks * (blocks + 1) // 2, size)
         if k and (k == stop or lag == DELAY.value):
-            launch(_catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, **updating)
+            warps = schedule.product_warps(4 << schedule.complex)
+            launch(_catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, num_warps=warps)
             lag = 0
         if k > stop:
             launch(_sweep, tiles, *shared, k, lag, padded, **sweeping)
