@@ -18,7 +18,7 @@ from eigh_autotune.foundation.streams import forked
 from eigh_autotune.foundation.torch_internals import is_differentiated
 from eigh_autotune.interface import api, gradients, operator
 from eigh_autotune.interface.lists.chunks import SMALL_BYTES, Chunk, Member, Members, Pair, gather
-from eigh_autotune.problem import Accuracy, Solution
+from eigh_autotune.problem import Accuracy, Problem, Solution
 from eigh_autotune.solvers import Solver
 
 _SIDE_STREAMS = 4
@@ -102,17 +102,8 @@ def _solve_overlapped(members: Members, request: Request, may_pad: bool) -> dict
     chunks, executors, results = [], [], {}
     unpadded: Members = {}  # What is to be solved one size at a time after all.
     for chunk in gathered:  # Every plan comes first, so that a search times its candidates on an idle device.
-        try:
-            executor = select.executor(chunk.problem, request.solver)
-        except select.MissingPlanError:
-            if not chunk.orders:
-                raise
-            unpadded |= chunk.members
-            continue
-        # A library's check would allow a small matrix the errors of the padded order, so only kernels take padding.
-        if chunk.orders and not executor.solver.capturable:
-            executor = select.executor(chunk.problem, None, False, True)
-        if chunk.orders and not executor.solver.capturable:
+        executor = _kernel_for(chunk.problem) if chunk.orders else select.executor(chunk.problem, request.solver)
+        if executor is None:
             unpadded |= chunk.members
         else:
             executors.append(executor)
@@ -132,6 +123,17 @@ def _solve_overlapped(members: Members, request: Request, may_pad: bool) -> dict
             else:
                 executor.finish(chunk.stack(), request.upper, solution)  # In place.
     return results | _solve_overlapped(unpadded, request, may_pad=False) if unpadded else results
+
+
+def _kernel_for(padded: Problem) -> Executor | None:
+    """A library's check would allow a small matrix the errors of the padded order, so only kernels take padding."""
+    try:
+        executor = select.executor(padded, None)
+    except select.MissingPlanError:
+        return None
+    if not executor.solver.capturable:
+        executor = select.executor(padded, None, False, True)
+    return executor if executor.solver.capturable else None
 
 
 def _launch(chunks: list[Chunk], executors: list[Executor], upper: bool) -> list[Solution]:

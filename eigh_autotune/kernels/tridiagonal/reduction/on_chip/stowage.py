@@ -7,7 +7,7 @@ Tiles of other types stay whole.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.field import Number, inner, is_complex, plus
+from eigh_autotune.kernels.common.field import Number, inner, plus
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     count,
     keep_order,
@@ -15,7 +15,6 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     store,
     thread_index,
     viewed,
-    word_bytes,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     Place,
@@ -27,16 +26,18 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     store_shares,
     together,
 )
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import from_pieces, in_complex128, reflected, to_pieces
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.updates import (
+    from_pieces,
+    in_complex128,
+    is_complex128,
+    reflected,
+    to_pieces,
+)
 
 # Bytes ahead of the lines. The part runs on into the first four of those, which only reduced precision uses.
 AHEAD = gl.constexpr((128 - 8) * 1024)
 NEEDED = 224 * 1024  # With the lines and the shares. No card before sm_90 has that much.
-
-
-@gluon.constexpr_function
-def is_stowed(zero: Number) -> bool:
-    return is_complex(zero) and word_bytes(zero) == 8
+is_stowed = is_complex128
 
 
 @gluon.jit

@@ -123,6 +123,11 @@ def _on_tensor_cores(
         return from_pieces(gl.inline_asm_elementwise(_WIDE_MMA, _WIDE_OPERANDS, operands, m.dtype, True, 4))
 
 
+@gluon.constexpr_function
+def is_complex128(x: Number) -> bool:
+    return is_complex(x) and word_bytes(x) == 8
+
+
 @gluon.jit
 def in_complex128(m: gl.tuple, at: Place, VI: gl.constexpr, VJ: gl.constexpr, BY_ROWS: gl.constexpr) -> gl.tuple:
     """Bit 1 of k picks v or w for the rows, and the other for the columns. Bit 0 picks the rows' part."""
@@ -138,7 +143,7 @@ def in_complex128(m: gl.tuple, at: Place, VI: gl.constexpr, VJ: gl.constexpr, BY
 @gluon.jit
 def reflected(m: Number, at: Place, parts: gl.tuple, VI: gl.constexpr, VJ: gl.constexpr) -> Number:
     """From the parts if there are any, else from the lines of v at VI and VJ, each followed by that of w."""
-    if is_complex(m) and word_bytes(m) == 8:
+    if is_complex128(m):
         return in_complex128(m, at, VI, VJ, True)
     elif len(parts) == 0:
         SIZE: gl.constexpr = 16 * real_part(m).shape[0]
