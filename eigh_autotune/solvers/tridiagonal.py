@@ -27,7 +27,7 @@ class Tridiagonal(KernelSolver):
     fused: bool = True  # Keep that launch at n > 32 for complex matrices or values alone. The stages may be quicker.
     occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. Wider entries leave room for one.
     lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
-    overlap: bool = True  # Prepare the back-transformation beside the search for eigenvalues.
+    overlap: bool = True  # Prepare the back-transformation beside the stages before it.
     slab: Literal[32, 64, 128] = 128  # Eigenvectors per program in the back-transformation.
     chunk: Literal[32, 64] = 64  # Entries of each that it takes at a time.
     precision: Precision = "full"  # For the `fast` tier: 16 bits where that is quicker, or 11 if a matrix bears it.
@@ -71,14 +71,15 @@ class Tridiagonal(KernelSolver):
     @classmethod
     def default(cls, problem: Problem) -> Self:
         """Work is spread thin while there is too little of it to fill a card."""
-        n = problem.n
-        if n > FUSED or (_can_unfuse(problem) and problem.vectors):
-            rows = problem.batch * n
+        n, rows = problem.n, problem.batch * problem.n
+        slab = 32 if rows <= 4096 and problem.dtype.is_complex else 64
+        staged = {"slab": slab, "lanes": 4 if rows <= 65536 else 1}
+        if n > FUSED:
             # Few small matrices can bear adaptive precision, and the others pay for the attempt.
             precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
-            slab = 128 if rows >= 12288 and n > FUSED else 32 if rows <= 4096 and problem.dtype.is_complex else 64
-            knobs = {"slab": slab, "lanes": 4 if rows <= 65536 else 1, "precision": precision, "fused": n > FUSED}
-            return cls.model_validate(knobs | ({} if n > FUSED else {"warps": 8}))
+            return cls.model_validate(staged | {"slab": 128 if rows >= 12288 else slab, "precision": precision})
+        if _can_unfuse(problem) and problem.vectors:
+            return cls.model_validate(staged | {"fused": False, "warps": 8})
         if n <= 16:
             return cls(warps=1)
         # Wider entries need the registers of more warps.
@@ -126,17 +127,19 @@ class Tridiagonal(KernelSolver):
         from eigh_autotune.kernels.tridiagonal.values import eigenvalues
         from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, few, orthogonality
         from eigh_autotune.kernels.tridiagonal.vectors.back_transform import BackTransform
-        from eigh_autotune.kernels.tridiagonal.vectors.panels import make_panels, refine_panels
+        from eigh_autotune.kernels.tridiagonal.vectors.panels import PanelMaker
 
         precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
         sizes = size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED
         batch = Batch(schedule, *sizes, reduced=precision != "full", adaptive=precision == ADAPTIVE)
         with schedule.stage("conditioning"), schedule.scratch():
             conditioning.condition(schedule, batch)
+        panels = PanelMaker(schedule, batch) if problem.vectors else None
         with schedule.stage("reduction"), schedule.scratch():
-            handover.reduce(schedule, batch, self.occupancy)
-        with schedule.stage("back-transformation", Queue.SIDE if self.overlap else Queue.MAIN):
-            panels = make_panels(schedule, batch) if problem.vectors else None
+            for row in handover.reduce(schedule, batch, self.occupancy, panels.above if panels else None):
+                if panels:
+                    with schedule.stage("back-transformation", Queue.SIDE if self.overlap else Queue.MAIN):
+                        panels.make(row)
         with schedule.stage("eigenvalues"):
             tables, stride = eigenvalues.find_values(schedule, batch, self.lanes)
         if chosen:
@@ -147,7 +150,7 @@ class Tridiagonal(KernelSolver):
         if batch.adaptive:
             with schedule.stage("back-transformation", Queue.JOINED):
                 coarse.find_coarse(schedule, batch)
-                refine_panels(schedule, batch, panels)
+                panels.refine()
         back = BackTransform(schedule, batch, panels, self.slab, self.chunk)
         with schedule.stage("eigenvectors", Queue.JOINED):
             for vectors, group in eigenvectors.merges(schedule, batch, tables, stride):

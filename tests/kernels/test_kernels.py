@@ -199,6 +199,28 @@ def test_every_row_is_eliminated_once_and_in_order(problem, hardware):
     assert not reached.any()
 
 
+@example(Problem(GPU, SINGLE, 1, 2048), Hardware(90, 132, 227 * 1024))
+@example(Problem(GPU, torch.complex128, 16, 512), Hardware(90, 132, 227 * 1024))
+@over_schedules
+def test_every_panel_is_made_once_and_from_finished_reflectors(problem, hardware):
+    made, parts, reached = [], 1 + problem.dtype.is_complex, torch.full((problem.batch,), problem.n - 1)
+    for launch in schedule_of(problem, hardware).launches:
+        for matrices, _, stop in eliminated(launch, problem.batch):
+            reached[matrices.start : matrices.stop] = stop
+        if launch.kernel.__name__ == "_factor":
+            made += range(given_to(launch)["last"], given_to(launch)["last"] - launch.grid[0], -1)
+            assert reached.max() <= made[-1] * 128 // parts
+    count = -(-parts * (problem.n - 1) // 128) if problem.vectors and not is_one_launch(problem) else 0
+    assert made[::-1] == list(range(count))
+
+
+@pytest.mark.parametrize(("batch", "early"), [(1, True), (8, True), (200, False)])
+def test_panels_start_during_the_reduction_only_if_the_chip_has_room(batch, early):
+    launches = schedule_of(Problem(GPU, SINGLE, batch, 1024), Hardware(90, 132, 227 * 1024)).launches
+    names = [launch.kernel.__name__ for launch in launches]
+    assert (names.index("_factor") < names.index("_eliminate_alone")) == early
+
+
 @over_schedules
 def test_every_panel_is_applied_once_and_only_to_columns_that_are_there(problem, hardware):
     applied, parts = [], 1 + problem.dtype.is_complex

@@ -28,7 +28,7 @@ from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.conditioning import restored
 from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
-from eigh_autotune.kernels.tridiagonal.vectors.panels import PANEL, find_panel, panel_count
+from eigh_autotune.kernels.tridiagonal.vectors.panels import PANEL, PanelMaker, find_panel
 
 TILE = tl.constexpr(64)
 
@@ -156,9 +156,9 @@ def _restore(
 class BackTransform:
     """Follows the merges. `slab` and `chunk` are halved in fp64, and shrink to fit the card."""
 
-    def __init__(self, schedule: Schedule, batch: Batch, panels: Buffer, slab: int, chunk: int) -> None:
-        self._schedule, self._batch, self._panels = schedule, batch, panels
-        self._count, self._applied = panel_count(schedule, batch), 0
+    def __init__(self, schedule: Schedule, batch: Batch, panels: PanelMaker, slab: int, chunk: int) -> None:
+        self._schedule, self._batch, self._panels = schedule, batch, panels.buffer
+        self._count, self._applied = panels.count, 0
         self._warps = schedule.product_warps(max(slab // 16, 4))
         self._slab = slab * 4 // schedule.real.itemsize
         self._chunk = (chunk if schedule.hardware.wide_tiles else 32) * 4 // schedule.real.itemsize

@@ -29,7 +29,7 @@ from eigh_autotune.kernels.common.split import (
     store_split,
     transposed,
 )
-from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
 
@@ -102,11 +102,12 @@ def _close_overlaps(
     return total + rest
 
 
-@triton.jit(do_not_specialize=["n"])
+@triton.jit(do_not_specialize=["last", "n"])
 def _factor(
     Work: tl.tensor,
     Panels: tl.tensor,
     Coarse: tl.tensor,
+    last: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     CHUNK: tl.constexpr,
@@ -118,7 +119,7 @@ def _factor(
     COMPLEX: tl.constexpr,
 ) -> None:
     """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
-    b, p = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
+    b, p = tl.program_id(1).to(tl.int64), last - tl.program_id(0)
     if not is_served(Coarse, b, COARSE, ADAPTIVE):
         return
     A = Work + b * N * N * (1 + COMPLEX)
@@ -156,37 +157,46 @@ def _factor(
             store_split(Y, rows, columns, width, split(y, COARSE), None)
 
 
-def _launch(schedule: Schedule, batch: Batch, panels: Buffer, coarse: bool, adaptive: bool) -> None:
-    chunk = 64 if coarse else 128 // schedule.real.itemsize
-    wide = 256 // schedule.real.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
-    schedule.launch(
-        _factor,
-        (panel_count(schedule, batch), batch.size),
-        *(batch.work, panels, batch.coarse, batch.n, batch.padded),
-        CHUNK=chunk,
-        WIDE=wide,
-        STAGES=schedule.hardware.stages(deep=not coarse),
-        COARSE=coarse,
-        ADAPTIVE=adaptive,
-        CLOSELY=schedule.storage.itemsize > 4 or (batch.n > PLAIN_SUMS and not batch.reduced),
-        COMPLEX=schedule.complex,
-        num_stages=schedule.hardware.stages(),
-        num_warps=schedule.product_warps(),
-    )
+class PanelMaker:
+    """Moves the reflectors out of `batch.work`, the last ones first."""
 
+    def __init__(self, schedule: Schedule, batch: Batch) -> None:
+        self._schedule, self._batch = schedule, batch
+        self.count = self._unmade = self._up_to(batch.n - 1)
+        room = schedule.reserve(schedule.real, batch.size, self.count * (self.count + 1), PANEL.value**2)
+        self.buffer = room.view(batch.parts.dtype)
 
-def panel_count(schedule: Schedule, batch: Batch) -> int:
-    return int(triton.cdiv((batch.n - 1) * (1 + schedule.complex), PANEL.value))
+    def above(self, row: int) -> int:
+        """How many hold only reflectors above this row."""
+        return self.count - self._up_to(row)
 
+    def make(self, row: int) -> None:
+        """The rest of those `above` this row. An adaptive batch takes all as coarse, until that is known."""
+        self._launch(range(self._up_to(row), self._unmade), coarse=self._batch.adaptive, adaptive=False)
+        self._unmade = self._up_to(row)
 
-def make_panels(schedule: Schedule, batch: Batch) -> Buffer:
-    """Moves the reflectors out of `batch.work`. An adaptive batch takes all as coarse, until that is known."""
-    count = panel_count(schedule, batch)
-    panels = schedule.reserve(schedule.real, batch.size, count * (count + 1), PANEL.value**2).view(batch.parts.dtype)
-    _launch(schedule, batch, panels, coarse=batch.adaptive, adaptive=False)
-    return panels
+    def refine(self) -> None:
+        """Makes them again for the matrices that have turned out not to be coarse."""
+        self._launch(range(self.count), coarse=False, adaptive=True)
 
+    def _up_to(self, row: int) -> int:
+        return int(triton.cdiv(row * (1 + self._schedule.complex), PANEL.value))
 
-def refine_panels(schedule: Schedule, batch: Batch, panels: Buffer) -> None:
-    """Makes them again for the matrices that have turned out not to be coarse."""
-    _launch(schedule, batch, panels, coarse=False, adaptive=True)
+    def _launch(self, panels: range, coarse: bool, adaptive: bool) -> None:
+        schedule, batch = self._schedule, self._batch
+        chunk = 64 if coarse else 128 // schedule.real.itemsize
+        wide = 256 // schedule.real.itemsize if schedule.hardware.wide_tiles else chunk  # For reading V ready split.
+        schedule.launch(
+            _factor,
+            (len(panels), batch.size),
+            *(batch.work, self.buffer, batch.coarse, panels[-1], batch.n, batch.padded),
+            CHUNK=chunk,
+            WIDE=wide,
+            STAGES=schedule.hardware.stages(deep=not coarse),
+            COARSE=coarse,
+            ADAPTIVE=adaptive,
+            CLOSELY=schedule.storage.itemsize > 4 or (batch.n > PLAIN_SUMS and not batch.reduced),
+            COMPLEX=schedule.complex,
+            num_stages=schedule.hardware.stages(),
+            num_warps=schedule.product_warps(),
+        )
