@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
-LARGEST = 8192
+LARGEST = 32768
 LEVEL_IN_DOUBLE = 6144  # In double precision the lead over cuSOLVER shrinks as n grows, and is sure up to here.
 Precision = Literal["full", "reduced", "graded"]
 ADAPTIVE: Precision = "graded"  # The name that stored plans have for adaptive precision.
@@ -26,6 +26,7 @@ class Tridiagonal(KernelSolver):
     warps: Literal[1, 2, 4, 8] = 4  # Per matrix, in the single launch for n <= 64.
     fused: bool = True  # Keep that launch at n > 32 for complex matrices or values alone. The stages may be quicker.
     occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. Wider entries leave room for one.
+    banded: bool = False
     lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
     overlap: bool = True  # Prepare the back-transformation beside the stages before it.
     slab: Literal[32, 64, 128] = 128  # Eigenvectors per program in the back-transformation.
@@ -124,8 +125,9 @@ class Tridiagonal(KernelSolver):
         from eigh_autotune.kernels.tridiagonal import conditioning
         from eigh_autotune.kernels.tridiagonal.batch import Batch
         from eigh_autotune.kernels.tridiagonal.reduction import handover
+        from eigh_autotune.kernels.tridiagonal.reduction.banded import band, stages
         from eigh_autotune.kernels.tridiagonal.values import eigenvalues
-        from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, few, orthogonality
+        from eigh_autotune.kernels.tridiagonal.vectors import coarse, diamonds, eigenvectors, few, orthogonality
         from eigh_autotune.kernels.tridiagonal.vectors.back_transform import BackTransform
         from eigh_autotune.kernels.tridiagonal.vectors.panels import PanelMaker
 
@@ -134,9 +136,15 @@ class Tridiagonal(KernelSolver):
         batch = Batch(schedule, *sizes, reduced=precision != "full", adaptive=precision == ADAPTIVE)
         with schedule.stage("conditioning"), schedule.scratch():
             conditioning.condition(schedule, batch)
-        panels = PanelMaker(schedule, batch) if problem.vectors else None
+        is_banded = self.banded and stages.fits(schedule, batch.padded)
+        panels = PanelMaker(schedule, batch, band.diagonals(schedule) if is_banded else 1) if problem.vectors else None
+        chased = diamonds.reserve_reflectors(schedule, batch) if is_banded and panels else None
         with schedule.stage("reduction"), schedule.scratch():
-            for row in handover.reduce(schedule, batch, self.occupancy, panels.above if panels else None):
+            for row in (
+                handover.reduce_in_two_stages(schedule, batch, chased)
+                if is_banded
+                else handover.reduce(schedule, batch, self.occupancy, panels.above if panels else None)
+            ):
                 if panels:
                     with schedule.stage("back-transformation", Queue.SIDE if self.overlap else Queue.MAIN):
                         panels.make(row)
@@ -151,7 +159,7 @@ class Tridiagonal(KernelSolver):
             with schedule.stage("back-transformation", Queue.JOINED):
                 coarse.find_coarse(schedule, batch)
                 panels.refine()
-        back = BackTransform(schedule, batch, panels, self.slab, self.chunk)
+        back = BackTransform(schedule, batch, panels, chased, self.slab, self.chunk)
         with schedule.stage("eigenvectors", Queue.JOINED):
             for vectors, group in eigenvectors.merges(schedule, batch, tables, stride):
                 with schedule.stage("back-transformation"):

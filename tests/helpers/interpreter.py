@@ -3,12 +3,15 @@
 Triton chooses between its interpreter and its compiler when it is imported, so this happens in a process of its own.
 """
 
+import inspect
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -146,6 +149,9 @@ def _start():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
 
+    own = threading.local()
+    type(builder).grid_idx = property(lambda _: own.place, lambda _, place: setattr(own, "place", place))
+
     # It patches the whole language again at each call of a helper, which takes most of its time.
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -154,11 +160,33 @@ def _start():
             patched.add(function.__module__)
             return patch_language(function)
 
-    def afresh(*arguments, **settings):
+    def afresh(executor, *arguments, **settings):
         patched.clear()
-        return launch(*arguments, **settings)
+        if settings.get("launch_cooperative_grid"):
+            executor.fn = _as_a_team(executor.fn, builder)
+        return launch(executor, *arguments, **settings)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once_for_each_module, afresh
+
+
+def _as_a_team(kernel, builder):
+    """Programs that wait for each other run side by side, once the last of them has been called."""
+    called = []
+
+    def run(place, arguments):
+        builder.grid_idx = place
+        with np.errstate(all="ignore"):
+            kernel(**arguments)
+
+    def program(**arguments):
+        called.append(builder.grid_idx)
+        if len(called) == np.prod(builder.grid_dim):
+            with ThreadPoolExecutor(len(called)) as threads:
+                list(threads.map(run, called, repeat(arguments)))
+
+    disguised = update_wrapper(partial(program), kernel)
+    disguised.__signature__, disguised.__globals__ = inspect.signature(kernel), kernel.__globals__
+    return disguised
 
 
 def _within_bounds(pointers, mask):
@@ -202,9 +230,9 @@ def _checked(name, holds, x, claims):
     return x
 
 
-def _interpret(solver, a, upper=False, vectors=True, accuracy="full"):
+def _interpret(solver, a, upper=False, vectors=True, accuracy="full", hardware=HARDWARE):
     batch, n, _ = a.shape
-    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), HARDWARE)
+    schedule = solver.schedule(Problem(a.device, a.dtype, batch, n, vectors, accuracy), hardware)
     values, rows = a.real.new_full((batch, n), 7.0), a.new_full(a.shape, 7.0)
     info = torch.full((batch,), 7, dtype=torch.int32)
     Interpreted(schedule)(a.contiguous(), int(upper), values, rows, info)

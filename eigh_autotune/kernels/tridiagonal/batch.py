@@ -43,5 +43,5 @@ class Batch:
     @property
     def whole_row(self) -> dict[str, int]:
         """Launch settings of a kernel whose program holds one entry for each row. Few variants serve all n."""
-        block = min(block for block in (256, 1024, 2048, 8192) if block >= self.padded)
+        block = min(block for block in (256, 1024, 2048, 8192, 16384, 32768) if block >= self.padded)
         return {"BLOCK": block, "num_warps": min(block // 64, 32)}

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from eigh_autotune.kernels.runtime.schedule import Schedule
+from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
+from eigh_autotune.kernels.tridiagonal.reduction.banded import stages
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import TILE
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.resident import capacity, reduce_resident
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.solo import reduce_solo, solo_capacity
@@ -31,6 +32,16 @@ def reduce(schedule: Schedule, batch: Batch, occupancy: int, guests: Guests | No
         yield lull
     reduce_resident(schedule, batch, top, in_one_program, occupancy)
     reduce_solo(schedule, batch, in_one_program)
+    if schedule.complex:
+        take_phases(schedule, batch)
+    yield 0
+
+
+def reduce_in_two_stages(schedule: Schedule, batch: Batch, reflectors: Buffer | None) -> Iterator[int]:
+    """As `reduce`, but the reflectors in `batch.work` only leave a band. Those that go on from there are kept apart."""
+    edge = schedule.reserve(schedule.storage, batch.size, batch.padded)
+    stages.reduce_to_band(schedule, batch, edge)
+    stages.chase_bulges(schedule, batch, edge, reflectors)
     if schedule.complex:
         take_phases(schedule, batch)
     yield 0

@@ -31,17 +31,23 @@ NEGLIGIBLE_FP64 = tl.constexpr(2.0**-116)
 
 
 @triton.jit
-def reflector(alpha: Number, xx: tl.tensor, xax: tl.tensor, ax: Number, corner: tl.tensor) -> tuple[Number, tl.tuple]:
-    """The new subdiagonal entry beta, and what `extend` needs. `ax` is a'x, and `corner` a's diagonal entry."""
+def reflect(alpha: Number, xx: tl.tensor) -> tuple[Number, tl.tensor, Number]:
+    """The new subdiagonal entry beta, the scale, and v's entry at alpha."""
     live = xx > (NEGLIGIBLE_FP64 if xx.dtype == tl.float64 else NEGLIGIBLE)
     norm = tl.sqrt(inner(alpha, alpha) + xx)
     beta = times(phase(alpha), -norm) if is_complex(alpha) else tl.where(alpha < 0, norm, -norm)
     gamma = minus(alpha, beta)
     scale = tl.where(live, inverse_root(0.5 * (inner(gamma, gamma) + xx)), 0.0)  # v'v = 2 whatever the error in beta.
-    v_last = times(gamma, scale)
+    return select(live, beta, alpha), scale, times(gamma, scale)
+
+
+@triton.jit
+def reflector(alpha: Number, xx: tl.tensor, xax: tl.tensor, ax: Number, corner: tl.tensor) -> tuple[Number, tl.tuple]:
+    """beta, and what `extend` needs. `ax` is a'x, and `corner` a's diagonal entry."""
+    beta, scale, v_last = reflect(alpha, xx)
     av_last = plus(times(ax, scale), times(v_last, corner))
     half = 0.5 * ((xax * scale + inner(v_last, ax)) * scale + inner(v_last, av_last))
-    return select(live, beta, alpha), (scale, half, v_last, minus(times(half, v_last), av_last))
+    return beta, (scale, half, v_last, minus(times(half, v_last), av_last))
 
 
 @triton.jit

@@ -28,6 +28,7 @@ from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.conditioning import restored
 from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
+from eigh_autotune.kernels.tridiagonal.vectors.diamonds import apply_diamonds
 from eigh_autotune.kernels.tridiagonal.vectors.panels import PANEL, PanelMaker, find_panel
 
 TILE = tl.constexpr(64)
@@ -156,8 +157,9 @@ def _restore(
 class BackTransform:
     """Follows the merges. `slab` and `chunk` are halved in fp64, and shrink to fit the card."""
 
-    def __init__(self, schedule: Schedule, batch: Batch, panels: PanelMaker, slab: int, chunk: int) -> None:
+    def __init__(self, schedule: Schedule, batch: Batch, panels: PanelMaker, chased: Buffer | None, slab: int, chunk: int) -> None:
         self._schedule, self._batch, self._panels = schedule, batch, panels.buffer
+        self._chased = chased
         self._count, self._applied = panels.count, 0
         self._warps = schedule.product_warps(max(slab // 16, 4))
         self._slab = slab * 4 // schedule.real.itemsize
@@ -173,9 +175,9 @@ class BackTransform:
         end = self._count if whole else min(size // PANEL.value, self._count - 1)
         if not whole and (end == self._applied or slabs * batch.whole <= schedule.hardware.processors):
             return  # Fewer programs save no time once all of them run at once.
+        if not whole and (schedule.complex or self._chased):
+            return
         if schedule.complex:
-            if not whole:
-                return
             schedule.launch(
                 _give_phases,
                 ((size // TILE.value) ** 2, batch.size),
@@ -186,6 +188,8 @@ class BackTransform:
                 num_warps=8,
             )
             vectors = batch.parts
+        if self._chased:
+            apply_diamonds(schedule, batch, self._chased)
         entries, kinds = size * (1 + schedule.complex), {"ADAPTIVE": batch.adaptive, "COMPLEX": schedule.complex}
         facts, sizes = (batch.count, batch.status), (batch.n, batch.padded)
         schedule.launch(

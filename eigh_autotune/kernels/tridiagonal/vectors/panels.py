@@ -29,6 +29,7 @@ from eigh_autotune.kernels.common.split import (
     store_split,
     transposed,
 )
+from eigh_autotune.kernels.common.triangle import invert
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.vectors.coarse import is_served
@@ -63,33 +64,6 @@ def _reflectors(
 
 
 @triton.jit
-def _double(
-    inverse: tl.tensor, lower: tl.tensor, apart: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, COARSE: tl.constexpr
-) -> tl.tensor:
-    """From the inverses of diagonal blocks of 2^FIRST rows to those of 2^END. `apart` is row xor column."""
-    for level in range(FIRST, END):
-        known = split(inverse, COARSE)
-        between = split(tl.where(apart >> level == 1, lower, 0.0), COARSE)
-        inverse -= product(split(product(known, between), COARSE), known)
-    return inverse
-
-
-@triton.jit
-def _invert(gram: tl.tensor, COARSE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Inverse of the unit lower triangle, by doubling the size of the diagonal blocks that are inverted.
-
-    The first levels stay within blocks of 16 rows, and are multiplied as such.
-    """
-    i, j = tl.arange(0, HALF)[:, None], tl.arange(0, HALF)[None, :]
-    lower, block, k = tl.where(i > j, gram, 0.0), tl.arange(0, HALF // 16), tl.arange(0, 16)
-    on_diagonal, apart = block[:, None, None, None] == block[None, None, :, None], k[None, :, None] ^ k[None, None, :]
-    blocks = tl.sum(tl.where(on_diagonal, lower.reshape(HALF // 16, 16, HALF // 16, 16), 0.0), 2)
-    inverses = _double(tl.where(apart == 0, SCALE, tl.where(apart == 1, -blocks, 0.0)), blocks, apart, 1, 4, COARSE)
-    inverse = tl.where(on_diagonal, inverses[:, :, None, :], 0.0).reshape(HALF, HALF)
-    return split(_double(inverse, lower, i ^ j, 4, 6, COARSE), COARSE)
-
-
-@triton.jit
 def _close_overlaps(
     V: tl.tensor, rows: tl.tensor, others: tl.tensor, reach: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tensor:
@@ -102,12 +76,13 @@ def _close_overlaps(
     return total + rest
 
 
-@triton.jit(do_not_specialize=["last", "n"])
+@triton.jit(do_not_specialize=["last", "shift", "n"])
 def _factor(
     Work: tl.tensor,
     Panels: tl.tensor,
     Coarse: tl.tensor,
     last: tl.tensor,
+    shift: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     CHUNK: tl.constexpr,
@@ -118,11 +93,14 @@ def _factor(
     CLOSELY: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """V and Y of one panel. It goes by halves, since inverting costs the cube of the size."""
+    """V and Y of one panel. It goes by halves, since inverting costs the cube of the size.
+
+    Reflector k is in row k + `shift`.
+    """
     b, p = tl.program_id(1).to(tl.int64), last - tl.program_id(0)
     if not is_served(Coarse, b, COARSE, ADAPTIVE):
         return
-    A = Work + b * N * N * (1 + COMPLEX)
+    A = Work + (b * N + shift) * N * (1 + COMPLEX)
     V, Y, width = find_panel(Panels, b, p, n, N, COMPLEX)
     upper, short = tl.arange(0, HALF), p * PANEL + HALF  # The first half's reflectors reach no further.
     if short < width:
@@ -135,7 +113,7 @@ def _factor(
         own, cross, rest = zero, zero, zero
         for first in tl.range(0, reach, CHUNK, num_stages=STAGES):
             columns = first + tl.arange(0, CHUNK)
-            v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n, N, COMPLEX), COARSE)
+            v = split(_reflectors(A, p * PANEL + 1 + rows, columns, n - shift, N, COMPLEX), COARSE)
             store_split(V, rows, columns, width, v, None)
             if CLOSELY:
                 own, rest = add_gram_closely(v, own, rest)
@@ -143,7 +121,7 @@ def _factor(
                 own = add_product(v, transposed(v), own)
                 if half == 1:
                     cross = add_product(v, transposed(load_split(V, upper, columns, width, COARSE)), cross)
-        inverse = _invert((own + 0.5 * (rest + rest.T) if CLOSELY else own) * (1.0 / SCALE), COARSE)
+        inverse = split(invert((own + 0.5 * (rest + rest.T) if CLOSELY else own) * (1.0 / SCALE), COARSE), COARSE)
         tl.debug_barrier()
         if half == 1:  # Y1 = inverse (V1 - V1 V0' Y0).
             if CLOSELY:  # The registers do not hold two such sums at once.
@@ -158,10 +136,10 @@ def _factor(
 
 
 class PanelMaker:
-    """Moves the reflectors out of `batch.work`, the last ones first."""
+    """Moves the reflectors out of `batch.work`, the last ones first. They have left a band of so many `diagonals`."""
 
-    def __init__(self, schedule: Schedule, batch: Batch) -> None:
-        self._schedule, self._batch = schedule, batch
+    def __init__(self, schedule: Schedule, batch: Batch, diagonals: int) -> None:
+        self._schedule, self._batch, self._shift = schedule, batch, diagonals - 1
         self.count = self._unmade = self._up_to(batch.n - 1)
         room = schedule.reserve(schedule.real, batch.size, self.count * (self.count + 1), PANEL.value**2)
         self.buffer = room.view(batch.parts.dtype)
@@ -189,7 +167,7 @@ class PanelMaker:
         schedule.launch(
             _factor,
             (len(panels), batch.size),
-            *(batch.work, self.buffer, batch.coarse, panels[-1], batch.n, batch.padded),
+            *(batch.work, self.buffer, batch.coarse, panels[-1], self._shift, batch.n, batch.padded),
             CHUNK=chunk,
             WIDE=wide,
             STAGES=schedule.hardware.stages(deep=not coarse),

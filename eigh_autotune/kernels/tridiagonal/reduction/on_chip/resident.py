@@ -15,10 +15,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from eigh_autotune.kernels.common.clearing import cleared
 from eigh_autotune.kernels.common.field import real_part
 from eigh_autotune.kernels.common.numbers import by_width, tile_position
 from eigh_autotune.kernels.common.parameters import FAILED
-from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.exchange import (
@@ -143,13 +143,6 @@ def _eliminate(
         store(Status + b, gl.to_tensor(FAILED), patience == 0)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _clear(Words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.constexpr = False) -> None:
-    follow(CHAINED)
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(Words + i, 0, i < count)
-
-
 def capacity(schedule: Schedule, occupancy: int) -> int:
     """The highest row that can be eliminated with this many tiles on each processor."""
     slots = occupancy * schedule.hardware.processors
@@ -170,8 +163,7 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
         bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)
         launches.append((rounds, bound, words))
         words += BOXES.value * (rounds.teams + rounds.ahead) * box_words(bound) * (1 + schedule.complex)
-    mail = schedule.reserve(schedule.word, words)
-    schedule.launch(_clear, triton.cdiv(words, 4096), mail, words, BLOCK=4096)
+    mail = cleared(schedule, schedule.word, words)
     for rounds, bound, offset in launches:
         fullest = min(batch.whole, slots // tiles(rounds.blocks)) * tiles(rounds.blocks)
         schedule.launch(
