@@ -2,134 +2,184 @@
 
 A sweep cuts row k back to one entry. Its reflector makes a bulge in the next block of the band, the next reflector cuts
 back the bulge's last row, and so on to the matrix's corner. Program j makes reflector j of each sweep. It holds the
-diagonal block that the reflector acts on, and the block of the same columns in the rows after it.
+`block` on the diagonal that this acts on, and the `bulge` to the right of that.
 
 After a sweep every block moves by one row and column. An index keeps its place modulo the block's size, so the one that
-comes just replaces the one that goes. A program passes its reflector on, and passes back the column that goes.
+comes just replaces the one that goes. A program passes its reflector on, and passes back the row that goes. Neither
+neighbour can send again before it has the answer, so one box each way is enough.
 """
 
-import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.field import (
     Number,
     conjugate,
-    expanded,
-    fma,
-    from_parts,
     inner,
-    is_complex,
-    load,
     minus,
+    negative,
+    plus,
     real_part,
     select,
-    store,
     summed,
     times,
-    to_parts,
-    transpose,
 )
 from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
-from eigh_autotune.kernels.tridiagonal.reduction.banded.post import receive, send
+from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
+    across,
+    down,
+    is_waiting,
+    look,
+    plus_outer,
+    read,
+    send,
+    write,
+)
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import PATIENCE
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
+    IMAGINARY,
+    count,
+    held,
+    lane_sum,
+    load,
+    shared_memory,
+    spread,
+    store,
+    thread_index,
+    word_bytes,
+    zero_of,
+)
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import dots
 from eigh_autotune.kernels.tridiagonal.reduction.reflector import reflect
 
-BOX = tl.constexpr(2 * WIDTH.value)  # Two lines. A program has a box for each neighbour.
+# A program's box has three lines: the reflector of the program before it, and the next one's row and corner.
+REFLECTOR, ROW, CORNER, BOX = (gl.constexpr(line * WIDTH.value) for line in range(4))
 
 
-@triton.jit
-def _band(A: tl.tensor, Edge: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr) -> Number:
-    """Entries on or below the diagonal, with 0 outside the band or the matrix."""
-    PARTS: tl.constexpr = 1 + COMPLEX
-    at = tl.where(i - j == WIDTH // PARTS, Edge + j * PARTS, A + (i * N + j) * PARTS)
-    return load(at, (j >= 0) & (i < N) & (i - j <= WIDTH // PARTS), COMPLEX)
+@gluon.jit
+def _band(A: gl.tensor, Edge: gl.tensor, i: gl.tensor, j: gl.tensor, N: gl.tensor, zero: Number, SIZE: gl.constexpr) -> Number:
+    """Entries on either side of the diagonal, with 0 outside the band or the matrix."""
+    PARTS: gl.constexpr = WIDTH // SIZE
+    row, column = gl.maximum(i, j), gl.minimum(i, j)
+    at = gl.where(row - column == SIZE, Edge + column * PARTS, A + (row * N + column) * PARTS)
+    entries = load(at, zero, (column >= 0) & (row < N) & (row - column <= SIZE))
+    return select(i < j, conjugate(entries), entries)
 
 
-@triton.jit
-def _places(box: tl.tensor) -> tl.tensor:
-    return box * BOX + 2 * tl.arange(0, WIDTH)[:, None] + tl.arange(0, 2)[None, :]
+@gluon.jit
+def _receive(
+    Box: gl.tensor, r: gl.tensor, c: gl.tensor, zero: Number, k: gl.tensor, senders: gl.tuple, patience: gl.tensor
+) -> tuple[gl.tuple, gl.tensor]:
+    """The reflector of sweep k by column, and from the sweep before, the row in both forms and the corner."""
+    tag, before, behind = (k & 1).to(Box.dtype.element_ty), senders[0], senders[1]
+    u, by_row, corner = times(zero, c.to(real_part(zero).dtype)), times(zero, r.to(real_part(zero).dtype)), real_part(zero)
+    by_column, polls, waiting = u, 0, True
+    while waiting:
+        u, late = look(Box + REFLECTOR, c, zero, tag, before, tag * 0)
+        by_row, late = look(Box + ROW, r, zero, tag ^ 1, behind, late)
+        by_column, late = look(Box + ROW, c, zero, tag ^ 1, behind, late)
+        corner, late = look(Box + CORNER, polls * 0, corner, tag ^ 1, behind, late)
+        polls += 1
+        waiting = is_waiting(late, polls, patience)
+    return (u, by_row, by_column, corner), gl.where(polls < patience, patience, 0)
 
 
-@triton.jit
-def _send_lines(Mail: tl.tensor, box: tl.tensor, a: Number, b: Number, tag: tl.tensor) -> None:
-    send(Mail, _places(box), tl.join(to_parts(a), to_parts(b)), tag)
+@gluon.jit
+def _with_row(m: Number, chosen: gl.tensor, row: Number) -> Number:
+    """Fills a row of zeros. Multiply-adds are quicker than selections."""
+    return plus(m, times(down(chosen.to(real_part(m).dtype), m), across(row, m)))
 
 
-@triton.jit
-def _receive_lines(
-    Mail: tl.tensor, box: tl.tensor, is_sent: tl.tensor, tag: tl.tensor, is_heard: tl.tensor, like: Number
-) -> tuple[Number, Number, tl.tensor]:
-    places = _places(box)
-    lines, is_heard = receive(Mail, places, is_sent & (places >= 0), tag, is_heard, real_part(like).dtype)
-    a, b = tl.split(lines)
-    return from_parts(a, is_complex(like)), from_parts(b, is_complex(like)), is_heard
-
-
-@triton.jit(do_not_specialize=["first"])
+@gluon.jit(do_not_specialize=["first"])
 def chase(
-    first: tl.tensor,
-    Work: tl.tensor,
-    Edge: tl.tensor,
-    Reflectors: tl.tensor,
-    D: tl.tensor,
-    E: tl.tensor,
-    Mail: tl.tensor,
-    Status: tl.tensor,
-    N: tl.tensor,
-    VECTORS: tl.constexpr,
-    COMPLEX: tl.constexpr,
+    first: gl.tensor,
+    Work: gl.tensor,
+    Edge: gl.tensor,
+    Reflectors: gl.tensor,
+    D: gl.tensor,
+    E: gl.tensor,
+    Mail: gl.tensor,
+    Status: gl.tensor,
+    N: gl.tensor,
+    VECTORS: gl.constexpr,
+    COMPLEX: gl.constexpr,
 ) -> None:
     """With VECTORS, it keeps the reflectors for `diamonds.py`."""
-    PARTS: tl.constexpr = 1 + COMPLEX
-    SIZE: tl.constexpr = WIDTH // PARTS
-    b, own, team = (first + tl.program_id(1)).to(tl.int64), tl.program_id(0), tl.num_programs(0)
-    A, Edge, t = Work + b * N * N * PARTS, Edge + b * N * PARTS, tl.arange(0, SIZE)
-    box, line = 2 * ((first + tl.program_id(1)) * team + own), tl.arange(0, WIDTH)
-    Reflectors += b * (team * (team + 1) // 2) * SIZE * WIDTH
+    PARTS: gl.constexpr = 1 + COMPLEX
+    SIZE: gl.constexpr = WIDTH // PARTS
+    WARPS: gl.constexpr = gl.num_warps()
+    LANES: gl.constexpr = 2 * WARPS  # In a row of threads.
+    SHAPE: gl.constexpr = [SIZE // 16, SIZE // LANES]
+    real: gl.constexpr = Work.dtype.element_ty
+    zero, thread = zero_of(real, COMPLEX), held(thread_index())
+    LINE: gl.constexpr = (SIZE + IMAGINARY * COMPLEX) * word_bytes(zero)
+    x_line = shared_memory((2 + WARPS) * LINE)
+    y_line, shares = x_line + LINE, x_line + 2 * LINE
+    r, c = thread // LANES * SHAPE[0] + count(SHAPE[0]), thread % LANES * SHAPE[1] + count(SHAPE[1])
+    b, own, team = (first + gl.program_id(1)).to(gl.int64), gl.program_id(0), gl.num_programs(0)
+    A, Box, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * BOX, team * (team + 1) // 2
+    Edge, Reflectors = Edge + b * N * PARTS, Reflectors + b * diamonds * SIZE * WIDTH
 
-    index = N - 2 - own * SIZE - (N - 2 - t & SIZE - 1)
-    i, j = index[:, None], index[None, :]
-    block = _band(A, Edge, tl.maximum(i, j), tl.minimum(i, j), N, COMPLEX)
-    block, after = select(i < j, conjugate(block), block), _band(A, Edge, i + SIZE, j, N, COMPLEX)
-    tl.store(D + b * N + N - 1, tl.load(A + (N * N - 1) * PARTS), own == 0)
+    i = spread(N - 2 - own * SIZE - (N - 2 - r & SIZE - 1), [SHAPE[0], 1], SHAPE)
+    j = spread(N - 2 - own * SIZE - (N - 2 - c & SIZE - 1), [1, SHAPE[1]], SHAPE)
+    block, bulge = _band(A, Edge, i, j, N, zero, SIZE), _band(A, Edge, i, j + SIZE, N, zero, SIZE)
+    store(D + b * N + N - 1, load(A + (N * N - 1) * PARTS, real_part(zero)), own == 0)
     if VECTORS:  # The last diamonds lack a sweep.
-        tl.store(Reflectors + ((team * (team + 1) // 2 - own) * SIZE - 1) * WIDTH + line, 0.0)
+        store(Reflectors + ((diamonds - own) * SIZE - 1) * WIDTH + thread, real_part(zero), thread < WIDTH)
 
-    is_heard = N > 0
+    patience, came = gl.to_tensor(PATIENCE), -1
     for k in range(N - 1, own * SIZE, -1):
-        pivot = k - 1
-        goes = t == pivot % SIZE
-        u, weights, is_heard = _receive_lines(Mail, box, own > 0, k, is_heard, block)
-        weights = select((own == 0) & (t == (pivot + 1) % SIZE), 1.0, weights)
-        row, y = summed(times(expanded(weights, 1), after), 0), summed(times(expanded(u, 1), after), 0)
-        x = select(goes, 0.0, row)
-        beta, scale, v_last = reflect(summed(select(goes, row, 0.0)), tl.sum(inner(x, x)))
-        v = select(goes, v_last, times(x, scale))
-        has_next = k > (own + 1) * SIZE
-        if has_next:  # With the weights that give the next program its row.
-            weights = times(v, times(conjugate(v_last), -1.0))
-            _send_lines(Mail, box + 2, v, select(goes, 1.0 - inner(v_last, v_last), weights), k)
+        senders = own > 0, (came >= 0) & (k >= (own + 1) * SIZE)
+        got, patience = _receive(Box, r, c, zero, k, senders, patience)
+        u, by_row, by_column, corner = got
+        goes, tag = k - 1 & SIZE - 1, (k & 1).to(Mail.dtype.element_ty)
+        bulge = _with_row(bulge, r == came, select(c == came, by_column, 0.0))
+
+        # The row to cut back is the bulge's column that goes. For the first program that is the one that came.
+        source = k - (own > 0) & SIZE - 1
+        is_source, bent = (c == source).to(real), negative(lane_sum(dots(bulge, u, 1), LANES))
+        x = plus(dots(bulge, is_source, 1), times(bent, conjugate(summed(times(u, is_source), 0))))
+        write(x_line, r, x, thread % LANES == source // SHAPE[1])
+        tl.debug_barrier()
+        x_rows, x_columns = read(x_line, r, zero), select(c == goes, 0.0, read(x_line, c, zero))
+        beta, scale, v_last = reflect(read(x_line, goes, zero), lane_sum(gl.sum(inner(x_columns, x_columns), 0), LANES))
+        v_rows, v_columns = select(r == goes, v_last, times(x_rows, scale)), select(c == goes, v_last, times(x_columns, scale))
+        send(Box + BOX + REFLECTOR, c, v_columns, tag, (thread < LANES) & (k > (own + 1) * SIZE))
+
+        bulge = plus_outer(bulge, bent, u)
+        block = _with_row(block, r == came, select(c == came, corner, by_column))
+        is_new = across((c == came).to(real), block)
+        block = plus(block, times(down(select(r == came, 0.0, conjugate(by_row)), block), is_new))
+        y_rows = lane_sum(dots(block, v_columns, 1), LANES)
+        write(y_line, r, y_rows, thread % LANES == 0)
+        write(shares + thread // 32 * LINE, c, lane_sum(dots(bulge, v_rows, 0), 32, LANES), thread % 32 < LANES)
+        tl.debug_barrier()
+        weights = read(shares, c, zero)
+        for warp in gl.static_range(1, WARPS):
+            weights = plus(weights, read(shares + warp * LINE, c, zero))
+        is_last, has_row = (r == goes).to(real), thread // LANES == goes // SHAPE[0]
+        row = minus(dots(bulge, is_last, 0), times(conjugate(v_last), weights))
+        send(Box - BOX + ROW, c, row, tag, has_row & (own > 0))
+        y_columns = read(y_line, c, zero)
+        half = 0.5 * lane_sum(gl.sum(inner(v_columns, y_columns), 0), LANES)
+        w_rows, w_columns = minus(times(v_rows, half), y_rows), minus(times(v_columns, half), y_columns)
+        corner = gl.sum(dots(real_part(block), is_last, 0) * (c == goes).to(real), 0)
+        corner += 2 * inner(v_last, summed(times(w_rows, is_last), 0))
+        has_corner = has_row & (thread % LANES == goes // SHAPE[1])
+        send(Box - BOX + CORNER, k * 0, corner, tag, has_corner & (own > 0))
+
+        block = plus_outer(plus_outer(block, v_rows, w_columns), w_rows, v_columns)
+        old_row, old_column = down(r == goes, block), across(c == goes, block)
+        bulge = select(old_row, 0.0, select(old_column, block, plus_outer(bulge, negative(v_rows), weights)))
+        block = select(old_row | old_column, 0.0, block)
+        if own == 0:
+            store(D + b * N + k - 1, corner, has_corner)
+            store(E + (b * N + k - 1) * PARTS, beta, has_corner)
         if VECTORS:
-            group = pivot // SIZE
-            diamond = group * (group + 1) // 2 + group - own
-            tl.store(Reflectors + (diamond * SIZE + pivot % SIZE) * WIDTH + line, to_parts(v))
-
-        after = minus(after, times(expanded(conjugate(u), 1), expanded(y, 0)))
-        after = minus(after, times(expanded(summed(times(after, expanded(conjugate(v), 0)), 1), 1), expanded(v, 0)))
-        y = summed(times(expanded(v, 1), block), 0)
-        w = minus(times(v, 0.5 * tl.sum(inner(v, y))), y)
-        block = fma(expanded(conjugate(w), 1), expanded(v, 0), fma(expanded(conjugate(v), 1), expanded(w, 0), block))
-        row = summed(select(goes[:, None], block, 0.0), 0)
-        corner = tl.sum(tl.where(goes, real_part(row), 0.0))
-        if own > 0:
-            column = select(goes, beta, summed(select(goes[None, :], after, 0.0), 1))
-            _send_lines(Mail, box - 1, column, select(goes, corner, column), k)
-        else:
-            tl.store(D + b * N + pivot, corner)
-            store(E + (b * N + pivot) * PARTS, beta, None)
-
-        # The two lines differ where they cross the diagonal: one has the next program's beta, and one its corner.
-        with_beta, column, is_heard = _receive_lines(Mail, box + 1, has_next, k, is_heard, block)
-        block = select(goes[None, :], expanded(column, 1), select(goes[:, None], expanded(conjugate(column), 0), block))
-        after = select(goes[:, None], expanded(select(goes, with_beta, row), 0), select(goes[None, :], 0.0, after))
-    tl.store(Status + b, FAILED, ~is_heard)
+            group = (k - 1) // SIZE
+            sweep = (group * (group + 1) // 2 + group - own) * SIZE + goes
+            store(Reflectors + sweep * WIDTH + c * PARTS, v_columns, thread >= 15 * LANES)
+        came = goes
+    store(Status + b, gl.to_tensor(FAILED), patience == 0)

@@ -1,30 +1,30 @@
 """The launches of the two stages."""
 
-import os
 from functools import partial
 
 import triton
 
+from eigh_autotune.kernels.common.clearing import cleared
 from eigh_autotune.kernels.common.split import part_type
 from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded import trailing
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH, diagonals
 from eigh_autotune.kernels.tridiagonal.reduction.banded.chase import BOX, chase
-from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import reflect_panel
-from eigh_autotune.kernels.tridiagonal.reduction.banded.post import boxes, launch_teams, room
+from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import LANES, SPAN, reflect_panel
+from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import launch_teams, room
 
 MOST_SHARES = 8
 TUNE = {}
 
 
 def _chasing(schedule: Schedule) -> int:
-    """Warps, so that a thread holds 64 registers of the band."""
-    return diagonals(schedule) ** 2 * schedule.storage.itemsize // 4096
+    """Warps, so that a thread holds at most 64 registers of the band."""
+    return 8 if schedule.double and not schedule.complex else 4
 
 
 def _span(schedule: Schedule) -> int:
-    return TUNE.get("span", 256)
+    return int(SPAN.value) // (1 + schedule.complex)
 
 
 def fits(schedule: Schedule, padded: int) -> bool:
@@ -37,12 +37,12 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
     size, padded, step, width, span = batch.size, batch.padded, diagonals(schedule), WIDTH.value, _span(schedule)
     parts, processors, narrow = 1 + schedule.complex, schedule.hardware.processors, schedule.storage.itemsize == 4
     rows, length = TUNE.get("rows", 128 if narrow else 64), triton.cdiv(padded, span) * span * parts
-    team = max(triton.next_power_of_2(triton.cdiv(padded - step, span) + 1), 16)
+    team = max(triton.next_power_of_2(triton.cdiv(padded - step, span)), LANES.value)
     most = min(MOST_SHARES * triton.cdiv(padded, rows), max(TUNE.get("fill", 2) * processors, triton.cdiv(padded, rows)))
     pairs = schedule.reserve(schedule.real, size, 2, length, width).view(part_type(schedule.real))
     gram, small = schedule.reserve(schedule.storage, size, step, step), schedule.reserve(schedule.real, size, 2, width, width)
     shares, forms = (schedule.reserve(schedule.real, size, most, count, width) for count in (rows * parts, width))
-    mail, scale = boxes(schedule, size * 2 * (team + 1) * width), (batch.norm, batch.largest)
+    mail, scale = cleared(schedule, schedule.word, size * 2 * (team + 1) * width), (batch.norm, batch.largest)
     launch, chunk = partial(schedule.launch, COMPLEX=schedule.complex), 128 // schedule.real.itemsize
     for top in range(padded - step, 0, -step):
         blocks = triton.cdiv(top, rows)
@@ -50,25 +50,25 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
         count = triton.cdiv(top, each)
         launch_teams(
             *(schedule, reflect_panel, triton.cdiv(top, span), size),
-            *(batch.work, pairs, gram, edge, mail, batch.status, top, length, padded),
-            SPAN=span,
+            *(batch.work, gram, edge, mail, batch.status, top, padded),
             TEAM=team,
             COMPLEX=schedule.complex,
-            num_warps=TUNE.get("pwarps", 8),
+            num_warps=8,
             maxnreg=255,
         )
+        grid = (blocks * rows * parts // width, size)
+        launch(trailing.gather, grid, batch.work, pairs, top, length, padded)
         launch(
             trailing.multiply,
             (blocks * count, size),
             *(batch.work, pairs, shares, forms, *scale, top, each, length, padded),
             ROWS=rows,
             CHUNK=TUNE.get("chunk", chunk),
-            num_warps=schedule.product_warps(TUNE.get("mwarps", 4)),
+            num_warps=schedule.product_warps(TUNE.get("mwarps", 4 << schedule.double)),
             num_stages=TUNE.get("mstages", 3),
         )
-        launch(trailing.add_forms, (width + 1, size), forms, gram, small, blocks * count, num_warps=schedule.product_warps())
-        grid = (blocks * rows * parts // width, size)
-        schedule.launch(trailing.combine, grid, pairs, shares, small, count, length, num_warps=schedule.product_warps())
+        launch(trailing.add_forms, (width + 1, size), forms, gram, small, blocks * count, num_warps=schedule.product_warps(4 << schedule.double))
+        schedule.launch(trailing.combine, grid, pairs, shares, small, count, length, num_warps=schedule.product_warps(4 << schedule.double))
         columns = TUNE.get("columns", 64)
         launch(
             trailing.update,
@@ -87,7 +87,7 @@ def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, reflectors: Buf
     launch_teams(
         *(schedule, chase, team, batch.size),
         *(batch.work, edge, reflectors or edge, batch.diagonal, batch.betas),
-        *(boxes(schedule, batch.size * team * 2 * BOX.value), batch.status, batch.padded),
+        *(cleared(schedule, schedule.word, batch.size * team * BOX.value), batch.status, batch.padded),
         VECTORS=reflectors is not None,
         COMPLEX=schedule.complex,
         num_warps=warps,

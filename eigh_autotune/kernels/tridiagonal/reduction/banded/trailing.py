@@ -40,6 +40,26 @@ def _gain(Norm: tl.tensor, Largest: tl.tensor, b: tl.tensor, N: tl.tensor) -> tu
 
 
 @triton.jit
+def _mirrored(tile: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
+    return to_parts(conjugate(transpose(from_parts(tile, COMPLEX))))
+
+
+@triton.jit
+def gather(
+    Work: tl.tensor, Pairs: tl.tensor, top: tl.tensor, length: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr, CHAINED: tl.constexpr = False
+) -> None:
+    """WIDTH rows of V, from the panel that starts at row `top`."""
+    follow(CHAINED)
+    let_follow(CHAINED)
+    SIZE: tl.constexpr = WIDTH // (1 + COMPLEX)
+    b, i, q = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)[:, None], tl.arange(0, WIDTH)
+    parts = tl.program_id(0) * WIDTH + q
+    v = tl.load(Work + (b * N + top) * N * (1 + COMPLEX) + (i * N * (1 + COMPLEX) + parts[None, :]), parts[None, :] < top * (1 + COMPLEX), 0.0)
+    v = tl.where(parts[None, :] < (top - SIZE + i + 1) * (1 + COMPLEX), v * SCALE, 0.0)
+    store_split(row_start(Pairs, 2 * b * length, WIDTH), parts, q, WIDTH, split(embedded(_mirrored(v, COMPLEX), COMPLEX)), None)
+
+
+@triton.jit
 def multiply(
     Work: tl.tensor,
     Pairs: tl.tensor,
@@ -71,8 +91,7 @@ def multiply(
         total = add_product(split(m * gain), load_split(V, parts, q, WIDTH), total)
     for first in range(tl.maximum(begin, start + ROWS), end, STEP):
         mirror = tl.load(A + ((first + tl.arange(0, STEP))[:, None] * N * PARTS + part_range(start, ROWS, COMPLEX)[None, :]))
-        mirror = to_parts(conjugate(transpose(from_parts(mirror, COMPLEX))))
-        total = add_product(split(mirror * gain), load_split(V, part_range(first, STEP, COMPLEX), q, WIDTH), total)
+        total = add_product(split(_mirrored(mirror, COMPLEX) * gain), load_split(V, part_range(first, STEP, COMPLEX), q, WIDTH), total)
     let_follow(CHAINED)
     y, own = embedded(tl.where(i < top, total * (1.0 / SCALE), 0.0), COMPLEX), b * tl.num_programs(0) + tl.program_id(0)
     tl.store(Shares + own * ROWS * PARTS * WIDTH + (tl.arange(0, ROWS * PARTS)[:, None] * WIDTH + q[None, :]), y)

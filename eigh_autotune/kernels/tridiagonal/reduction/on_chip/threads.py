@@ -52,6 +52,12 @@ def viewed(x: Number, SHAPE: gl.constexpr) -> Number:
 
 
 @gluon.jit
+def zero_of(real: gl.constexpr, COMPLEX: gl.constexpr) -> Number:
+    zero = gl.full([], 0, real)
+    return (zero, zero) if COMPLEX else zero
+
+
+@gluon.jit
 def thread_index() -> gl.tensor:
     return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
 
@@ -97,14 +103,14 @@ def held_one() -> gl.tensor:
 
 
 @gluon.jit
-def lane_sum(x: Number, LANES: gl.constexpr = 32) -> Number:
-    """The sum over each aligned group of lanes, in all of them."""
-    if LANES == 1:
+def lane_sum(x: Number, LANES: gl.constexpr = 32, APART: gl.constexpr = 1) -> Number:
+    """The sum over the lanes that are a multiple of APART apart within each aligned group, in all of them."""
+    if LANES == APART:
         return x
     elif is_complex(x):
-        return lane_sum((x[0] + _from_lane(x[0], LANES // 2), x[1] + _from_lane(x[1], LANES // 2)), LANES // 2)
+        return lane_sum((x[0] + _from_lane(x[0], LANES // 2), x[1] + _from_lane(x[1], LANES // 2)), LANES // 2, APART)
     else:
-        return lane_sum(x + _from_lane(x, LANES // 2), LANES // 2)
+        return lane_sum(x + _from_lane(x, LANES // 2), LANES // 2, APART)
 
 
 @gluon.jit

@@ -29,6 +29,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
     thread_index,
     viewed,
     word_bytes,
+    zero_of,
 )
 
 
@@ -75,12 +76,12 @@ def lay_out(
     """
     WIDTH: gl.constexpr = by_width(real, 4, 8)
     LINE: gl.constexpr = (ENTRIES + IMAGINARY * COMPLEX) * WIDTH + by_width(real, 64, 144)
-    start, zero = shared_memory(AHEAD + (LINES + 16 + 2 * gl.num_warps()) * LINE) + AHEAD, gl.full([], 0, real)
+    start = shared_memory(AHEAD + (LINES + 16 + 2 * gl.num_warps()) * LINE) + AHEAD
     shares = start + LINES * LINE
     row, column = thread_position()
     own = _share(t >> 3 & 3, LINE) + 4 * (t & -32) + 16 * (t & 7) if WIDTH == 4 else WIDTH * t  # For `load_by_warp`.
     return Place(
-        (zero, zero) if COMPLEX else zero,
+        zero_of(real, COMPLEX),
         gl.to_tensor(LINE),
         start,
         held(start + WIDTH * t),
