@@ -62,9 +62,8 @@ def _tile(Rows: tl.tensor, i: tl.tensor, block: tl.tensor, N: tl.tensor, COMPLEX
 
 @triton.jit
 def _block_of(Rows: tl.tensor, mask: tl.tensor, block: tl.tensor, COMPLEX: tl.constexpr) -> Number:
-    return from_parts(
-        tl.load(Rows[:, None] + part_range(block * TILE, TILE, COMPLEX)[None, :], mask[:, None], 0.0), COMPLEX
-    )
+    at = Rows[:, None] + part_range(block * TILE, TILE, COMPLEX)[None, :]
+    return from_parts(tl.load(at, mask[:, None], 0.0, cache_modifier=".cg"), COMPLEX)
 
 
 @triton.jit
@@ -170,20 +169,23 @@ def _reflect(
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """One block of v, w and the next row. Every program finds the scalars for itself."""
-    follow(CHAINED)
-    let_follow(CHAINED)
+    """One block of v, w and the next row. Every program finds the scalars for itself.
+
+    The earlier reflectors are read while `_sweep` is still at work, since that has waited for them.
+    """
     PARTS: tl.constexpr = 1 + COMPLEX
     b, block, blocks, room = tl.program_id(1).to(tl.int64), tl.program_id(0), tl.num_programs(0), N // TILE
     A, W, Parts = Work + b * N * N * PARTS, W + b * LINES * N * PARTS, Parts + (b * room * N + block * TILE) * PARTS
     Dots, Forms, Singles = Dots + b * room * 2 * LINES * PARTS, Forms + b * room * room, Singles + 2 * b * PARTS
     i, p = block * TILE + tl.arange(0, TILE), tl.arange(0, LINES)
 
+    Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
+    vs, ws = _block_of(Vs, p < lag, block, COMPLEX), _block_of(Ws, p < lag, block, COMPLEX)
+    follow(CHAINED)
+    let_follow(CHAINED)
     Row, Above = A + (k * N + i) * PARTS, A + ((k - 1) * N + i) * PARTS
     x, a = load(Row, i < k - 1, COMPLEX), load(Above, i < k, COMPLEX)
     alpha, corner = load(Singles, k > 0, COMPLEX), tl.load(Singles + PARTS)
-    Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
-    vs, ws = _block_of(Vs, p < lag, block, COMPLEX), _block_of(Ws, p < lag, block, COMPLEX)
     v_alpha, w_alpha = load(Vs + (k - 1) * PARTS, p < lag, COMPLEX), load(Ws + (k - 1) * PARTS, p < lag, COMPLEX)
 
     # One loop, so that all its loads wait together.

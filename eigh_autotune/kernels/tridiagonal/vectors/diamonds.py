@@ -82,12 +82,41 @@ def _apply_diamonds(
     for group in range(first, end):
         if CHUNK == 0:
             high = load_split(Z, rows, line + group * WIDTH, entries)
-            for done in tl.range(group + 1, num_stages=STAGES):
+            low = load_split(Z, rows, tl.maximum(group - 1, 0) * WIDTH + line, entries)  # Block -1 has no weight.
+            coming = low
+            for turn in tl.range(2 * group + 2):
+                block = group - turn // 2
+                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
+                if turn % 2 == 0:
+                    coming = load_split(Z, rows, tl.maximum(block - 2, 0) * WIDTH + line, entries)
+                made = _block_after(low, high, Diamond, line + (1 - turn % 2) * WIDTH)
+                if turn % 2 == 0:
+                    store_split(Z, rows, block * WIDTH + line, entries, made, (j < N)[:, None])
+                else:
+                    low, high = coming, made
+            tl.debug_barrier()
+        elif CHUNK == 1:
+            high = load_split(Z, rows, line + group * WIDTH, entries)
+            for turn in tl.range(2 * group + 2):
+                block = group - turn // 2
+                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
+                low = load_split(Z, rows, tl.maximum(block - 1, 0) * WIDTH + line, entries)
+                made = _block_after(low, high, Diamond, line + (1 - turn % 2) * WIDTH)
+                if turn % 2 == 0:
+                    store_split(Z, rows, block * WIDTH + line, entries, made, (j < N)[:, None])
+                else:
+                    high = made
+            tl.debug_barrier()
+        elif CHUNK == 2:
+            high = load_split(Z, rows, line + group * WIDTH, entries)
+            low = load_split(Z, rows, tl.maximum(group - 1, 0) * WIDTH + line, entries)
+            for done in tl.range(group + 1):
                 block = group - done
                 Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
-                low = load_split(Z, rows, tl.maximum(block - 1, 0) * WIDTH + line, entries)  # Block -1 has no weight.
+                coming = load_split(Z, rows, tl.maximum(block - 2, 0) * WIDTH + line, entries)
                 finished, high = _block_after(low, high, Diamond, line + WIDTH), _block_after(low, high, Diamond, line)
                 store_split(Z, rows, block * WIDTH + line, entries, finished, (j < N)[:, None])
+                low = coming
             tl.debug_barrier()
         else:
             for done in range(group + 1):
@@ -138,6 +167,7 @@ def apply_diamonds(schedule: Schedule, batch: Batch, reflectors: Buffer) -> None
             *(batch.parts, diamonds, run.start, run.stop, entries, batch.padded),
             SLAB=slab,
             STAGES=TUNE.get("dstages", 3 if schedule.double else 2),
+            num_stages=TUNE.get("dstages", 3),
             CHUNK=TUNE.get("dchunk", 32 if schedule.double else 0),
             num_warps=schedule.product_warps(TUNE.get("dwarps", 8 if schedule.double else 4)),
         )

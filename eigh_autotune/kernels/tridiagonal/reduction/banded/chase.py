@@ -5,8 +5,8 @@ back the bulge's last row, and so on to the matrix's corner. Program j makes ref
 `block` on the diagonal that this acts on, and the `bulge` to the right of that.
 
 After a sweep every block moves by one row and column. An index keeps its place modulo the block's size, so the one that
-comes just replaces the one that goes. A program passes its reflector on, and passes back the row that goes. Neither
-neighbour can send again before it has the answer, so one box each way is enough.
+comes just replaces the one that goes. A program passes its reflector on, and passes back the row that goes. Only that
+row's beta bears on the next reflector, so it is sent ahead of the rest.
 """
 
 import triton.language as tl
@@ -30,10 +30,10 @@ from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
     across,
     down,
-    is_waiting,
-    look,
+    box_of,
     plus_outer,
     read,
+    receive,
     send,
     write,
 )
@@ -54,8 +54,8 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import dots
 from eigh_autotune.kernels.tridiagonal.reduction.reflector import reflect
 
-# A program's box has three lines: the reflector of the program before it, and the next one's row and corner.
-REFLECTOR, ROW, CORNER, BOX = (gl.constexpr(line * WIDTH.value) for line in range(4))
+# The lines of a box: the reflector of the program before, and the next one's beta and row.
+REFLECTOR, BETA, ROW, BOX = (gl.constexpr(line * WIDTH.value) for line in range(4))
 
 
 @gluon.jit
@@ -66,24 +66,6 @@ def _band(A: gl.tensor, Edge: gl.tensor, i: gl.tensor, j: gl.tensor, N: gl.tenso
     at = gl.where(row - column == SIZE, Edge + column * PARTS, A + (row * N + column) * PARTS)
     entries = load(at, zero, (column >= 0) & (row < N) & (row - column <= SIZE))
     return select(i < j, conjugate(entries), entries)
-
-
-@gluon.jit
-def _receive(
-    Box: gl.tensor, r: gl.tensor, c: gl.tensor, zero: Number, k: gl.tensor, senders: gl.tuple, patience: gl.tensor
-) -> tuple[gl.tuple, gl.tensor]:
-    """The reflector of sweep k by column, and from the sweep before, the row in both forms and the corner."""
-    tag, before, behind = (k & 1).to(Box.dtype.element_ty), senders[0], senders[1]
-    u, by_row, corner = times(zero, c.to(real_part(zero).dtype)), times(zero, r.to(real_part(zero).dtype)), real_part(zero)
-    by_column, polls, waiting = u, 0, True
-    while waiting:
-        u, late = look(Box + REFLECTOR, c, zero, tag, before, tag * 0)
-        by_row, late = look(Box + ROW, r, zero, tag ^ 1, behind, late)
-        by_column, late = look(Box + ROW, c, zero, tag ^ 1, behind, late)
-        corner, late = look(Box + CORNER, polls * 0, corner, tag ^ 1, behind, late)
-        polls += 1
-        waiting = is_waiting(late, polls, patience)
-    return (u, by_row, by_column, corner), gl.where(polls < patience, patience, 0)
 
 
 @gluon.jit
@@ -119,7 +101,7 @@ def chase(
     y_line, shares = x_line + LINE, x_line + 2 * LINE
     r, c = thread // LANES * SHAPE[0] + count(SHAPE[0]), thread % LANES * SHAPE[1] + count(SHAPE[1])
     b, own, team = (first + gl.program_id(1)).to(gl.int64), gl.program_id(0), gl.num_programs(0)
-    A, Box, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * BOX, team * (team + 1) // 2
+    A, Boxes, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * 2 * BOX, team * (team + 1) // 2
     Edge, Reflectors = Edge + b * N * PARTS, Reflectors + b * diamonds * SIZE * WIDTH
 
     i = spread(N - 2 - own * SIZE - (N - 2 - r & SIZE - 1), [SHAPE[0], 1], SHAPE)
@@ -131,11 +113,12 @@ def chase(
 
     patience, came = gl.to_tensor(PATIENCE), -1
     for k in range(N - 1, own * SIZE, -1):
-        senders = own > 0, (came >= 0) & (k >= (own + 1) * SIZE)
-        got, patience = _receive(Box, r, c, zero, k, senders, patience)
-        u, by_row, by_column, corner = got
-        goes, tag = k - 1 & SIZE - 1, (k & 1).to(Mail.dtype.element_ty)
-        bulge = _with_row(bulge, r == came, select(c == came, by_column, 0.0))
+        Box, tag = box_of(Boxes, k, BOX)
+        Last, last_tag = box_of(Boxes, k + 1, BOX)
+        goes, had_next = k - 1 & SIZE - 1, (came >= 0) & (k >= (own + 1) * SIZE)
+        ahead, behind = (Box + REFLECTOR, c, tag, own > 0), (Last + BETA, k * 0, last_tag, had_next)
+        u, beta, patience = receive(ahead, behind, zero, patience)
+        bulge = _with_row(bulge, r == came, select(c == came, beta, 0.0))
 
         # The row to cut back is the bulge's column that goes. For the first program that is the one that came.
         source = k - (own > 0) & SIZE - 1
@@ -146,29 +129,30 @@ def chase(
         x_rows, x_columns = read(x_line, r, zero), select(c == goes, 0.0, read(x_line, c, zero))
         beta, scale, v_last = reflect(read(x_line, goes, zero), lane_sum(gl.sum(inner(x_columns, x_columns), 0), LANES))
         v_rows, v_columns = select(r == goes, v_last, times(x_rows, scale)), select(c == goes, v_last, times(x_columns, scale))
-        send(Box + BOX + REFLECTOR, c, v_columns, tag, (thread < LANES) & (k > (own + 1) * SIZE))
+        send(Box + 2 * BOX + REFLECTOR, c, v_columns, tag, (thread < LANES) & (k > (own + 1) * SIZE))
+        send(Box - 2 * BOX + BETA, k * 0, conjugate(beta), tag, (thread == 32) & (own > 0))
 
         bulge = plus_outer(bulge, bent, u)
-        block = _with_row(block, r == came, select(c == came, corner, by_column))
+        write(shares + thread // 32 * LINE, c, lane_sum(dots(bulge, v_rows, 0), 32, LANES), thread % 32 < LANES)
+        by_row, by_column, patience = receive((Last + ROW, r, last_tag, had_next), (Last + ROW, c, last_tag, had_next), zero, patience)
+        block = _with_row(block, r == came, by_column)
         is_new = across((c == came).to(real), block)
         block = plus(block, times(down(select(r == came, 0.0, conjugate(by_row)), block), is_new))
         y_rows = lane_sum(dots(block, v_columns, 1), LANES)
         write(y_line, r, y_rows, thread % LANES == 0)
-        write(shares + thread // 32 * LINE, c, lane_sum(dots(bulge, v_rows, 0), 32, LANES), thread % 32 < LANES)
         tl.debug_barrier()
         weights = read(shares, c, zero)
         for warp in gl.static_range(1, WARPS):
             weights = plus(weights, read(shares + warp * LINE, c, zero))
         is_last, has_row = (r == goes).to(real), thread // LANES == goes // SHAPE[0]
         row = minus(dots(bulge, is_last, 0), times(conjugate(v_last), weights))
-        send(Box - BOX + ROW, c, row, tag, has_row & (own > 0))
         y_columns = read(y_line, c, zero)
         half = 0.5 * lane_sum(gl.sum(inner(v_columns, y_columns), 0), LANES)
         w_rows, w_columns = minus(times(v_rows, half), y_rows), minus(times(v_columns, half), y_columns)
         corner = gl.sum(dots(real_part(block), is_last, 0) * (c == goes).to(real), 0)
         corner += 2 * inner(v_last, summed(times(w_rows, is_last), 0))
         has_corner = has_row & (thread % LANES == goes // SHAPE[1])
-        send(Box - BOX + CORNER, k * 0, corner, tag, has_corner & (own > 0))
+        send(Box - 2 * BOX + ROW, c, select(c == goes, corner, row), tag, has_row & (own > 0))
 
         block = plus_outer(plus_outer(block, v_rows, w_columns), w_rows, v_columns)
         old_row, old_column = down(r == goes, block), across(c == goes, block)

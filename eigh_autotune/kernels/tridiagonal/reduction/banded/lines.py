@@ -9,7 +9,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from eigh_autotune.kernels.common.field import Number, conjugate, fma, is_complex, real_part
+from eigh_autotune.kernels.common.field import Number, conjugate, fma, is_complex, real_part, times
 from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import poll, tagged
@@ -69,13 +69,12 @@ def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def look(
-    Line: gl.tensor, places: gl.tensor, zero: Number, tag: gl.tensor, mask: gl.tensor, late: gl.tensor
-) -> tuple[Number, gl.tensor]:
+def _look(source: gl.tuple, zero: Number, late: gl.tensor) -> tuple[Number, gl.tensor]:
     """As `poll`, for runs of numbers."""
+    Line, places, tag, mask = source
     if is_complex(zero):
-        real, late = look(Line, places, zero[0], tag, mask, late)
-        imaginary, late = look(Line + WIDTH // 2, places, zero[1], tag, mask, late)
+        real, late = _look(source, zero[0], late)
+        imaginary, late = _look((Line + WIDTH // 2, places, tag, mask), zero[1], late)
         return (real, imaginary), late
     else:
         x, late = poll(Line + places, tag, mask, late, _run(places, zero))
@@ -85,8 +84,22 @@ def look(
 
 
 @gluon.jit
-def is_waiting(late: gl.tensor, polls: gl.tensor, patience: gl.tensor) -> gl.tensor:
-    return in_any_lane(late & 1 != 0) & (polls < patience)
+def receive(one: gl.tuple, other: gl.tuple, zero: Number, patience: gl.tensor) -> tuple[Number, Number, gl.tensor]:
+    """Waits for two sources: each a line, places in it, a tag, and a mask. Once out of patience it waits no more."""
+    a, b = times(zero, one[1].to(real_part(zero).dtype)), times(zero, other[1].to(real_part(zero).dtype))
+    polls, waiting = 0, True
+    while waiting:
+        a, late = _look(one, zero, one[2] * 0)
+        b, late = _look(other, zero, late)
+        polls += 1
+        waiting = in_any_lane(late & 1 != 0) & (polls < patience)
+    return a, b, gl.where(polls < patience, patience, 0)
+
+
+@gluon.jit
+def box_of(Boxes: gl.tensor, turn: gl.tensor, WORDS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """One of two boxes, and its tag. Turns count down from one below a multiple of four, so the first tags are 1."""
+    return Boxes + (turn & 1) * WORDS, (turn >> 1 & 1).to(Boxes.dtype.element_ty)
 
 
 def room(schedule: Schedule, warps: int, registers: int) -> int:

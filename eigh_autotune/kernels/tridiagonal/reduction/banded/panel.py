@@ -24,10 +24,10 @@ from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
     across,
     down,
-    is_waiting,
-    look,
+    box_of,
     plus_outer,
     read,
+    receive,
     send,
     write,
 )
@@ -58,14 +58,9 @@ def _receive(
     SHAPE: gl.constexpr = [TEAM // LANES, r.shape[0]]
     sender = spread(lane + LANES * count(SHAPE[0]), [SHAPE[0], 1], SHAPE)
     places = sender * WIDTH + spread(r, [1, SHAPE[1]], SHAPE)
-    terms, column = times(zero, places.to(real_part(zero).dtype)), times(zero, r.to(real_part(zero).dtype))
-    polls, waiting = 0, True
-    while waiting:
-        terms, late = look(Box, places, zero, tag, sender < gl.num_programs(0), tag * 0)
-        column, late = look(Box + TEAM * WIDTH, r, zero, tag, True, late)
-        polls += 1
-        waiting = is_waiting(late, polls, patience)
-    return lane_sum(total(terms, 0), LANES), column, gl.where(polls < patience, patience, 0)
+    sources = (Box, places, tag, sender < gl.num_programs(0)), (Box + TEAM * WIDTH, r, tag, gl.to_tensor(True))
+    terms, column, patience = receive(sources[0], sources[1], zero, patience)
+    return lane_sum(total(terms, 0), LANES), column, patience
 
 
 @gluon.jit
@@ -91,7 +86,7 @@ def reflect_panel(
 ) -> None:
     """The panel starts at row `top`. A reflector's last entry takes the place of beta, which goes to `Edge`.
 
-    The two boxes take turns, and their tags flip after each round. A panel ends on the tag that boxes start with.
+    A panel ends on the tag that its boxes start with, so the next one can use them.
     """
     PARTS: gl.constexpr = 1 + COMPLEX
     SIZE: gl.constexpr = WIDTH // PARTS
@@ -112,7 +107,7 @@ def reflect_panel(
     scales = r.to(real_part(zero).dtype)
     lasts = times(zero, scales)
     for row in range(SIZE - 1, -1, -1):
-        Box, tag = Mail + (2 * b + row % 2) * (TEAM + 1) * WIDTH, (row >> 1 & 1).to(Mail.dtype.element_ty)
+        Box, tag = box_of(Mail + 2 * b * (TEAM + 1) * WIDTH, row, (TEAM + 1) * WIDTH)
         x, at_alpha = select(can_pivot & (pivot_of >= row), 0.0, x), can_pivot & (pivot_of == row)
         send(Box + own * WIDTH, r, lane_sum(dots(m, x, 1), LANES), tag, lane == 0)
         column = conjugate(total(only(m, across(at_alpha, m)), 1))

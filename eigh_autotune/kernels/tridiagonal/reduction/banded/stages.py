@@ -87,7 +87,7 @@ def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, reflectors: Buf
     launch_teams(
         *(schedule, chase, team, batch.size),
         *(batch.work, edge, reflectors or edge, batch.diagonal, batch.betas),
-        *(cleared(schedule, schedule.word, batch.size * team * BOX.value), batch.status, batch.padded),
+        *(cleared(schedule, schedule.word, batch.size * team * 2 * BOX.value), batch.status, batch.padded),
         VECTORS=reflectors is not None,
         COMPLEX=schedule.complex,
         num_warps=warps,
