@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from itertools import product
+from math import prod
 from pkgutil import walk_packages
 from unittest import mock
 
@@ -48,11 +49,16 @@ COMPLEX_CASES = [
     *((torch.complex64, *shape) for shape in [(1000, 3), (1000, 16), (1, 2049)]),
     *((torch.complex128, *shape) for shape in [(1000, 64), (1, 2049)]),
 ]
+BANDED_CASES = [(torch.float32, 8192), (torch.float64, 12288), (torch.complex64, 4096), (torch.complex128, 4096)]
 ROUTINE_SIZES = [3, 128, 64, 512]
 KNOB_SHAPES = [(1000, 3), (1000, 31), (640, 1024)]
 
 _variants: list[Variant] = []  # Workers inherit it, since a kernel cannot be pickled.
 _waiting: dict[Variant, int] = {}  # The most programs of each that wait for one another.
+
+
+def direct(solver: KernelSolver) -> KernelSolver:
+    return solver.model_copy(update={"reduction": "direct"}) if isinstance(solver, Tridiagonal) else solver
 
 
 def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
@@ -61,13 +67,16 @@ def settings(capability: int) -> Iterator[tuple[KernelSolver, Problem]]:
         if issubclass(kind, KernelSolver):
             for dtype, shape, vectors in product((torch.float32, torch.float64), SHAPES, (True, False)):
                 problem = Problem(GPU, dtype, *shape, vectors)
-                yield kind.default(problem), problem
+                yield direct(kind.default(problem)), problem
             for dtype, *shape in COMPLEX_CASES:
                 problem = Problem(GPU, dtype, *shape)
+                yield direct(kind.default(problem)), problem
+            for dtype, n in BANDED_CASES:
+                problem = Problem(GPU, dtype, 1, n)
                 yield kind.default(problem), problem
             for shape in FAST_SHAPES:
                 problem = Problem(GPU, torch.float32, *shape, accuracy="fast")
-                yield kind.default(problem), problem
+                yield direct(kind.default(problem)), problem
             for shape in KNOB_SHAPES if capability == KNOBS_ON else ():
                 problem = Problem(GPU, torch.float32, *shape)
                 yield from ((each, problem) for each in Space(kind, problem, "", None).around(kind.default(problem)))
@@ -88,7 +97,7 @@ def collect(capabilities: Iterable[int], reductions: bool) -> None:
         for capability in capabilities:
             for launch in (launch for schedule in schedules(capability) for launch in schedule.launches):
                 variant = Variant.of(launch, capability)
-                programs = launch.grid[0] if launch.settings.get("launch_cooperative_grid") else 0
+                programs = prod(launch.grid) if launch.settings.get("launch_cooperative_grid") else 0
                 _waiting[variant] = max(_waiting.get(variant, 0), programs)
     _variants.extend(variant for variant in _waiting if spills.is_watched(variant) or not reductions)
 

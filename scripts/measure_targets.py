@@ -29,6 +29,7 @@ SECTIONS: dict[str, Callable[[Options], Rows]] = {
     "backward": warm_calls.backward,
     "cpu": warm_calls.beside_lapack,
     "first-call": first_calls.first_call,
+    "first-large-call": first_calls.first_large_call,
     "first-use": first_calls.first_use,
     "many-shapes": first_calls.many_shapes,
     "many-shapes-unplanned": first_calls.many_shapes_unplanned,
@@ -36,6 +37,7 @@ SECTIONS: dict[str, Callable[[Options], Rows]] = {
     "search": first_calls.search_quality,
     "recipes": recipes.recipes,
     "structured": soundness.structured,
+    "large": soundness.large,
     "memcheck-cases": soundness.memcheck_cases,
 }
 

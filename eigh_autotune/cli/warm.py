@@ -18,6 +18,7 @@ from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.plans.format import Device, describe
 from eigh_autotune.problem import Problem
 from eigh_autotune.routines import usual
+from eigh_autotune.solvers.tridiagonal import LARGEST
 
 if TYPE_CHECKING:
     from eigh_autotune.kernels.runtime.compiler import Variant
@@ -57,7 +58,7 @@ def warm(
         dict.fromkeys(each for schedule in chain(solves, around) for each in compiler.variants_of(schedule))
     )
     if not variants:
-        output.fail("nothing to compile: the kernels take matrices up to n = 8192", 2)
+        output.fail(f"nothing to compile: the kernels take matrices up to n = {LARGEST}", 2)
     output.check_writable(compiler.cache_folder())
     err.print(f"Compiling {output.count(len(variants), 'kernel')} for {names}")
     try:

@@ -21,7 +21,8 @@ from eigh_autotune.solvers.preference import in_order
 ANY_GPU = torch.device("cuda", 0)
 # Kernels change at the edges of tiles, and with whether a row is aligned.
 EDGES = [16, 32, *range(64, 513, 64), *range(640, 1153, 128), *range(1536, 4097, 512)]
-SIZES = [*range(1, 10), *(edge + step for edge in EDGES for step in (-1, 0, 1, 16)), 8191, 8192]
+LARGE = [edge + step for edge in (5120, 8192, 16384, 32768) for step in (-1, 0)]
+SIZES = [*range(1, 10), *(edge + step for edge in EDGES for step in (-1, 0, 1, 16)), *LARGE]
 SPARE_CORES, USUAL_BATCHES = 8, (4, 64)
 LARGEST_INPUT, LARGEST_BATCH = 1 << 32, 1 << 22
 

@@ -20,6 +20,7 @@ from eigh_autotune.solvers.preference import defaults
 CLOSE_N, CLOSE_BATCH = 1.5, 4  # A plan within these factors makes a search needless.
 FULL_BYTES = 1 << 26  # This much input fills any device, so its plan is close to every larger batch too.
 FARTHEST_N = 4  # Past this factor, a default is a better guess than another shape's winner.
+LARGEST_SEARCHED = 8192  # Past this order, a first use runs the nearest plan or the default.
 MOST_IN_VAIN = 3  # First-use searches of a process that may gain nothing, unless it has set their total budget.
 
 FIXED_RULE = (
@@ -47,6 +48,8 @@ def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
         note = "the next call goes on with the search" if resume else ""
         return Explanation(problem, plan.build(), source, plan, path, would_tune=resume, note=note)
 
+    if may_tune and problem.n > LARGEST_SEARCHED:
+        obstacle, may_tune = TOO_SLOW, False
     note = obstacle or "the next call tunes first"
     for (plan, source, path), is_close in neighbours(key, READ_ONLY if fixed else ON_DISK):
         is_close = is_close and not (source == "cache" and _is_unfinished(plan, problem))

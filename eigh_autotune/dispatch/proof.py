@@ -65,12 +65,12 @@ def require(subject: tuple[Key, str], device: torch.device, purpose: str, trial:
 
 
 def _probes(problem: Problem) -> "Probes | None":
-    """None after any error, which the proof will meet again."""
+    """None if there are none to prepare, or after any error, which the proof will meet again."""
     imports.load("eigh_autotune.measure.gate")
     from eigh_autotune.measure import gate
 
     with suppress(Exception), _may_wait(problem.device):
-        return gate.probes_for_proof(problem)
+        return None if gate.is_large(problem) else gate.probes_for_proof(problem)
     return None
 
 

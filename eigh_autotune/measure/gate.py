@@ -12,6 +12,7 @@ from eigh_autotune.accuracy import Errors
 from eigh_autotune.algebra.results import outputs
 from eigh_autotune.execution.executor import Executor
 from eigh_autotune.foundation import torch_internals
+from eigh_autotune.measure import large_probes
 from eigh_autotune.measure.probes import PROOF_ELEMENTS, Probes, probes, workplace
 from eigh_autotune.problem import Info, Problem, Solution
 
@@ -52,9 +53,16 @@ def checked_errors(executor: Executor, given: Probes) -> Errors:
 @isolated()
 def kernel_errors(executor: Executor, given: Probes | None = None) -> Errors:
     """Of the very kernels that the executor runs, unaided. Less memory means fewer copies of each probe."""
+    if is_large(executor.problem):
+        return Errors.worst(_judge_large(executor))
     given = given or probes_for_proof(executor.problem)
     with one_host_thread():
         return _in_the_room_there_is(executor, given, max(min(CROWD_ELEMENTS // executor.problem.n**2, CROWD), 1))
+
+
+def is_large(problem: Problem) -> bool:
+    """Whether kernels are judged on `large_probes`, which need no preparing."""
+    return problem.n > large_probes.ORDER
 
 
 @isolated()
@@ -93,7 +101,7 @@ def _judge_copies(executor: Executor, given: Probes, copies: int) -> Iterator[Er
     """
     first = None
     for upper in (False, True):
-        values, vectors, info = _solve(executor, given.matrices, copies, upper)
+        values, vectors, info = _solve(executor, given.matrices.to(executor.problem.device).repeat(copies, 1, 1), upper)
         results = [part.reshape(copies, len(given.matrices), -1) for part in (values, info)]
         if vectors is not None:
             results.append(vectors.mT.reshape(copies, len(given.matrices), -1))
@@ -107,11 +115,23 @@ def _judge_copies(executor: Executor, given: Probes, copies: int) -> Iterator[Er
         del values, vectors, results
 
 
-def _solve(executor: Executor, matrices: Tensor, copies: int, upper: bool) -> Solution:
-    """With NaN wherever the kernels must not read, and wherever they must write."""
-    a = matrices.to(executor.problem.device).repeat(copies, 1, 1)
+def _judge_large(executor: Executor) -> Iterator[Errors]:
+    """One probe from each triangle."""
+    device, dtype, _, n, *_ = executor.problem
+    for upper, probe in zip((False, True), large_probes.large_probes(device, dtype, n), strict=True):
+        values, vectors, info = _solve(executor, probe.matrix()[None], upper)
+        if info.item() == Info.SOLVED:
+            yield probe.errors(values[0], None if vectors is None else vectors[0])
+        elif info.item() != Info.FAILED:
+            yield Errors(*[math.inf] * 4)
+        del vectors
+
+
+def _solve(executor: Executor, a: Tensor, upper: bool) -> Solution:
+    """Puts NaN wherever the kernels must not read, and wherever they must write."""
     unread = a.new_ones(a.shape[1:], dtype=torch.bool).triu_(1)
     a.masked_fill_(unread.T if upper else unread, math.nan)
+    del unread
     if a.is_complex():
         a.diagonal(0, 1, 2).imag.fill_(math.nan)
     out = outputs(a, executor.problem.vectors)

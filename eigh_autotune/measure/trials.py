@@ -104,6 +104,8 @@ class Bench:
     def errors(self, problem: Problem, solver: Solver) -> Errors:
         """The worst figures over the probes."""
         kernels = isinstance(solver, KernelSolver)
+        if kernels and gate.is_large(problem):
+            return gate.kernel_errors(Executor(solver, problem))
         given = self._probes(problem.device, problem.dtype, problem.n, kernels)
         if kernels:
             return gate.kernel_errors(Executor(solver, problem), given)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 FUSED = 64  # Up to here a matrix fits one program. Larger ones are padded to a multiple of it.
 LARGEST = 32768
-LEVEL_IN_DOUBLE = 6144  # In double precision the lead over cuSOLVER shrinks as n grows, and is sure up to here.
+LEVEL_IN_DOUBLE = 16384  # Past this, no chip holds a band in double precision, and the lead over cuSOLVER is not sure.
+BANDED = 1024  # Larger matrices can be reduced through a band.
 Precision = Literal["full", "reduced", "graded"]
 ADAPTIVE: Precision = "graded"  # The name that stored plans have for adaptive precision.
 
@@ -26,7 +27,7 @@ class Tridiagonal(KernelSolver):
     warps: Literal[1, 2, 4, 8] = 4  # Per matrix, in the single launch for n <= 64.
     fused: bool = True  # Keep that launch at n > 32 for complex matrices or values alone. The stages may be quicker.
     occupancy: Literal[2, 3] = 3  # The most tiles of the reduction on one processor. Wider entries leave room for one.
-    banded: bool = False
+    reduction: Literal["by_size", "direct", "banded"] = "by_size"  # Of a large matrix: in one stage, or through a band.
     lanes: Literal[1, 4] = 1  # Threads that share the sums for one eigenvalue.
     overlap: bool = True  # Prepare the back-transformation beside the stages before it.
     slab: Literal[32, 64, 128] = 128  # Eigenvectors per program in the back-transformation.
@@ -61,6 +62,7 @@ class Tridiagonal(KernelSolver):
             "warps": not staged,
             "fused": _can_unfuse(problem),
             "occupancy": problem.n > 257 and problem.dtype == torch.float32,
+            "reduction": problem.n > BANDED,
             "lanes": staged,
             "slab": staged and problem.vectors,
             "overlap": staged and problem.vectors,
@@ -93,6 +95,8 @@ class Tridiagonal(KernelSolver):
         n, vectors = problem.n, problem.vectors
         choices = {knob: get_args(field.annotation) or (False, True) for knob, field in cls.model_fields.items()}
         choices["precision"] = _precisions(problem)
+        if not 2 * BANDED < n <= 8 * BANDED:  # The loser would be far behind, and take long to try.
+            choices["reduction"] = ("by_size",)
         drawn = {knob: trial.suggest_categorical(knob, choices[knob]) for knob in cls().acting_knobs(problem)}
         default = cls.default(problem)
         # Past n = 32, so few warps with vectors spill most of them and take twice as long to compile.
@@ -120,6 +124,15 @@ class Tridiagonal(KernelSolver):
         self._solve_in_stages(schedule, problem, size, chosen)
         return schedule
 
+    def _wants_band(self, schedule: "Schedule", problem: Problem) -> bool:
+        from eigh_autotune.kernels.tridiagonal.reduction import handover
+
+        if problem.n <= BANDED or self.reduction == "direct":
+            return False
+        return self.reduction == "banded" or handover.is_band_quicker(
+            schedule, problem.batch, problem.n, problem.vectors
+        )
+
     def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int, chosen: range | None = None) -> None:
         from eigh_autotune.kernels.runtime.schedule import Queue
         from eigh_autotune.kernels.tridiagonal import conditioning
@@ -127,21 +140,21 @@ class Tridiagonal(KernelSolver):
         from eigh_autotune.kernels.tridiagonal.reduction import handover
         from eigh_autotune.kernels.tridiagonal.reduction.banded import band, stages
         from eigh_autotune.kernels.tridiagonal.values import eigenvalues
-        from eigh_autotune.kernels.tridiagonal.vectors import coarse, diamonds, eigenvectors, few, orthogonality
+        from eigh_autotune.kernels.tridiagonal.vectors import coarse, eigenvectors, few, orthogonality
         from eigh_autotune.kernels.tridiagonal.vectors.back_transform import BackTransform
         from eigh_autotune.kernels.tridiagonal.vectors.panels import PanelMaker
 
         precision = self.precision if self.precision in _precisions(problem) else _precisions(problem)[-1]
-        sizes = size, problem.batch, problem.n, -(-problem.n // FUSED) * FUSED
-        batch = Batch(schedule, *sizes, reduced=precision != "full", adaptive=precision == ADAPTIVE)
+        padded = -(-problem.n // FUSED) * FUSED
+        is_banded = not chosen and self._wants_band(schedule, problem) and stages.fits(schedule, padded)
+        sizes, adaptive = (size, problem.batch, problem.n, padded), precision == ADAPTIVE and not is_banded
+        batch = Batch(schedule, *sizes, reduced=precision != "full", adaptive=adaptive)
         with schedule.stage("conditioning"), schedule.scratch():
             conditioning.condition(schedule, batch)
-        is_banded = self.banded and stages.fits(schedule, batch.padded)
         panels = PanelMaker(schedule, batch, band.diagonals(schedule) if is_banded else 1) if problem.vectors else None
-        chased = diamonds.reserve_reflectors(schedule, batch) if is_banded and panels else None
         with schedule.stage("reduction"), schedule.scratch():
             for row in (
-                handover.reduce_in_two_stages(schedule, batch, chased)
+                handover.reduce_in_two_stages(schedule, batch, problem.vectors)
                 if is_banded
                 else handover.reduce(schedule, batch, self.occupancy, panels.above if panels else None)
             ):
@@ -159,7 +172,7 @@ class Tridiagonal(KernelSolver):
             with schedule.stage("back-transformation", Queue.JOINED):
                 coarse.find_coarse(schedule, batch)
                 panels.refine()
-        back = BackTransform(schedule, batch, panels, chased, self.slab, self.chunk)
+        back = BackTransform(schedule, batch, panels, is_banded, self.slab, self.chunk)
         with schedule.stage("eigenvectors", Queue.JOINED):
             for vectors, group in eigenvectors.merges(schedule, batch, tables, stride):
                 with schedule.stage("back-transformation"):

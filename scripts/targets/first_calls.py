@@ -102,6 +102,12 @@ def first_call(options: Options) -> Rows:
             yield {"cached": "warm-with-no-gpu", **in_new_process(folder, *call)}
 
 
+def first_large_call(options: Options) -> Rows:
+    """A process's first call at 1x16384, with all caches empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield in_new_process(folder, FIRST_CALL, *shrunk(options, 1, 16384), "float32", options.device)
+
+
 def first_use(options: Options) -> Rows:
     """A search at 48x200 in float64, as on a card with no shipped plans and all caches empty; then a second process."""
     with tempfile.TemporaryDirectory() as folder:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from targets.shared import Options, Rows, shape, shrunk
 
-from eigh_autotune import accuracy, eigh
+from eigh_autotune import accuracy, eigh, eigh_ex
 from eigh_autotune.algebra.results import outputs
-from eigh_autotune.families import STRUCTURED, generate
+from eigh_autotune.families import FAMILIES, HARD, STRUCTURED, generate
 from eigh_autotune.kernels.runtime.schedule import Hardware
 from eigh_autotune.problem import Info, Problem
 from eigh_autotune.solvers import Jacobi, Tridiagonal
@@ -29,6 +29,23 @@ def structured(options: Options) -> Rows:
             "residual": errors.residual,
             "orthogonality": errors.orthogonality,
         }
+
+
+def large(options: Options) -> Rows:
+    """The worst figures in float32: of every family at n = 5000, and of the hard and structured ones at n = 12000."""
+    hard = ("dense(12)", "clustered", "two_clusters", "rankdef", "rank_one", *STRUCTURED)
+    for size, names in (5000, dict.fromkeys(FAMILIES + HARD + STRUCTURED)), (12000, hard):
+        (_, n), found = shrunk(options, 1, size), {}
+        for name in names:
+            a = generate(name, 1, n, device=options.device)
+            values, vectors, info = eigh_ex(a)  # Unaided by a second solve.
+            found[name] = accuracy.measure(
+                a, values.where(info == Info.SOLVED, torch.nan), vectors, accuracy.exact_values(a)
+            )
+        limits = accuracy.promise(n, "full", options.device)
+        faults = [f"{name}: {why}" for name, errors in found.items() if (why := errors.excess(limits))]
+        worst = accuracy.Errors.worst(found.values())._asdict()
+        yield {"n": n, "families": len(found), **worst, "fault": "; ".join(faults) or None}
 
 
 def memcheck_cases(options: Options) -> Rows:
@@ -59,6 +76,9 @@ def memcheck_cases(options: Options) -> Rows:
     problem = Problem(device, torch.float32, len(families), 1029, accuracy="fast")  # Large teams, and coarse matrices.
     solver = Tridiagonal.default(problem)
     cases.append((solver, problem, solver.schedule(problem, card)))
+    for dtype in torch.float32, torch.complex128:
+        solver, problem = Tridiagonal(reduction="banded"), Problem(device, dtype, len(families), 1029)
+        cases.append((solver, problem, solver.schedule(problem, card)))
     with ThreadPoolExecutor() as pool:
         launchers = list(pool.map(lambda case: Launcher(case[-1], device), cases))
 

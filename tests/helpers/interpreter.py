@@ -3,15 +3,12 @@
 Triton chooses between its interpreter and its compiler when it is imported, so this happens in a process of its own.
 """
 
-import inspect
 import multiprocessing
 import os
-import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial, update_wrapper
-from itertools import repeat
+from functools import partial
 
 import numpy as np
 import torch
@@ -128,6 +125,14 @@ def _start():
 
     coarse.ROUNDINGS = coarse.ROUNDINGS.value
 
+    # Plain torch stands in for the Gluon kernels of a banded reduction, which may then be of any size.
+    import band
+
+    from eigh_autotune.kernels.tridiagonal.reduction.banded import stages
+    from eigh_autotune.solvers import tridiagonal
+
+    stages.reflect_panel, stages.chase, tridiagonal.BANDED = band.reflect_panel, band.chase, 0
+
     load, store = memory.load, memory.store
     memory.load = lambda pointers, mask, *rest: load(pointers, _within_bounds(pointers, mask), *rest)
     memory.store = lambda pointers, values, mask: store(pointers, values, _within_bounds(pointers, mask))
@@ -149,9 +154,6 @@ def _start():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
 
-    own = threading.local()
-    type(builder).grid_idx = property(lambda _: own.place, lambda _, place: setattr(own, "place", place))
-
     # It patches the whole language again at each call of a helper, which takes most of its time.
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -160,33 +162,11 @@ def _start():
             patched.add(function.__module__)
             return patch_language(function)
 
-    def afresh(executor, *arguments, **settings):
+    def afresh(*arguments, **settings):
         patched.clear()
-        if settings.get("launch_cooperative_grid"):
-            executor.fn = _as_a_team(executor.fn, builder)
-        return launch(executor, *arguments, **settings)
+        return launch(*arguments, **settings)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once_for_each_module, afresh
-
-
-def _as_a_team(kernel, builder):
-    """Programs that wait for each other run side by side, once the last of them has been called."""
-    called = []
-
-    def run(place, arguments):
-        builder.grid_idx = place
-        with np.errstate(all="ignore"):
-            kernel(**arguments)
-
-    def program(**arguments):
-        called.append(builder.grid_idx)
-        if len(called) == np.prod(builder.grid_dim):
-            with ThreadPoolExecutor(len(called)) as threads:
-                list(threads.map(run, called, repeat(arguments)))
-
-    disguised = update_wrapper(partial(program), kernel)
-    disguised.__signature__, disguised.__globals__ = inspect.signature(kernel), kernel.__globals__
-    return disguised
 
 
 def _within_bounds(pointers, mask):

@@ -123,7 +123,7 @@ def test_the_public_functions_on_a_card(dtype):
     by_every_route(generate("dense(0)", 2, 3, dtype=dtype, device=GPU))
 
 
-@pytest.mark.parametrize(("n", "unmet"), [(8, ["jacobi", "tridiagonal"]), (8192, ["tridiagonal"]), (8193, [])])
+@pytest.mark.parametrize(("n", "unmet"), [(8, ["jacobi", "tridiagonal"]), (32768, ["tridiagonal"]), (32769, [])])
 def test_a_plan_from_a_race_of_libraries_has_the_kernels_still_to_meet(monkeypatch, n, unmet):
     monkeypatch.setattr(KernelSolver, "supports", lambda solver, problem: solver.takes(problem))
     problem = Problem(torch.device("cpu"), SINGLE, 100, n)

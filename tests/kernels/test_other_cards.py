@@ -23,6 +23,14 @@ CARDS = {
     "B200": Hardware(100, 148, 227 * 1024),
     "RTX-5090": Hardware(120, 170, 99 * 1024),
 }
+
+
+class Banded:
+    @staticmethod
+    def default(problem):
+        return Tridiagonal(reduction="banded")
+
+
 FAMILIES = ("dense(0)", "dense(12)", "clustered", "scattered", "householder_rank_ten")
 CASES = [
     (Jacobi, 3, torch.float32, "full"),
@@ -32,6 +40,7 @@ CASES = [
     (Tridiagonal, 300, torch.float64, "full"),
     (Tridiagonal, 200, torch.complex128, "full"),
     (Tridiagonal, 1100, torch.float32, "full"),
+    (Banded, 1100, torch.float32, "full"),
 ]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded import stages
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import TILE
@@ -13,6 +13,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.phases import take_phases
 from eigh_autotune.kernels.tridiagonal.reduction.streamed import reduce_streamed
 
 Guests = Callable[[int], int]  # The programs for each matrix that could start on the reflectors above a row.
+STREAMED_ROWS = 1400  # For one matrix, so many cost as much as going through a band.
 LAST_SHARE = 4  # The last rows, 1 in so many, take long enough to hide the guests.
 
 
@@ -21,8 +22,7 @@ def reduce(schedule: Schedule, batch: Batch, occupancy: int, guests: Guests | No
 
     Yields rows above which the reflectors are final: the lull, if the chip has room for the guests, and then 0.
     """
-    if schedule.storage.itemsize > 4:
-        occupancy = 1
+    occupancy = min(occupancy, _most_tiles(schedule))
     top = min(batch.n - 1, capacity(schedule, occupancy))
     in_one_program = min(top, solo_capacity(schedule, batch.whole))
     reduce_streamed(schedule, batch, top)
@@ -37,14 +37,24 @@ def reduce(schedule: Schedule, batch: Batch, occupancy: int, guests: Guests | No
     yield 0
 
 
-def reduce_in_two_stages(schedule: Schedule, batch: Batch, reflectors: Buffer | None) -> Iterator[int]:
-    """As `reduce`, but the reflectors in `batch.work` only leave a band. Those that go on from there are kept apart."""
+def reduce_in_two_stages(schedule: Schedule, batch: Batch, vectors: bool) -> Iterator[int]:
+    """As `reduce`, but the reflectors in `batch.work` only leave a band."""
     edge = schedule.reserve(schedule.storage, batch.size, batch.padded)
     stages.reduce_to_band(schedule, batch, edge)
-    stages.chase_bulges(schedule, batch, edge, reflectors)
+    stages.chase_bulges(schedule, batch, edge, vectors)
     if schedule.complex:
         take_phases(schedule, batch)
     yield 0
+
+
+def is_band_quicker(schedule: Schedule, batch: int, n: int, vectors: bool) -> bool:
+    """A band has longer chains of steps, which a few matrices share, and it doubles the back-transformation."""
+    streamed = n - 1 - capacity(schedule, _most_tiles(schedule))
+    return streamed * min(batch, 4) * (1 if vectors else 2) > STREAMED_ROWS
+
+
+def _most_tiles(schedule: Schedule) -> int:
+    return 3 if schedule.storage.itemsize == 4 else 1
 
 
 def _lull(schedule: Schedule, batch: Batch, top: int, in_one_program: int, guests: Guests) -> int | None:

@@ -44,7 +44,7 @@ def _give_phases(
     i = first + tl.arange(0, TILE)
     phases = expanded(load(Phases + 2 * (b * N + i), i < N, True), 0)
     z = to_parts(times(phases, joined(load_split(row_start(Real, b * N, N), j, i, N))))
-    store_split(row_start(Work, b * N, 2 * N), j, part_range(first, TILE, True), 2 * N, split(z), None)
+    store_split(row_start(Work, b * N, 2 * N), j.to(tl.int64), part_range(first, TILE, True), 2 * N, split(z), None)
 
 
 @triton.jit
@@ -62,9 +62,12 @@ def _apply_panel(
     COARSE: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """Takes the rows j of Z to Z - (Z Y') V: in place, or if this `is_last` and they are not COARSE, into `Vectors`."""
+    """Takes the rows j of Z to Z - (Z Y') V: in place, or if this `is_last` and they are not COARSE, into `Vectors`.
+
+    `Z` starts at the first of those rows, since the largest complex matrices have over 2^31 parts.
+    """
     V, Y, width = panel
-    rows = tl.minimum(j, N - 1)
+    rows = tl.minimum(j, N - 1) - tl.program_id(0) * j.shape[0]
     total = tl.zeros([j.shape[0], PANEL], Vectors.dtype.element_ty)
     for first in tl.range(0, width, CHUNK, num_stages=STAGES):
         columns = first + tl.arange(0, CHUNK)
@@ -107,7 +110,7 @@ def _apply(
     """The last panel writes the caller's vectors, unless the matrix is coarse or needs `_restore`."""
     follow(CHAINED)
     b = backwards()
-    Z = row_start(Work, b * N, entries)
+    Z = row_start(Work, b * N + tl.program_id(0) * SLAB, entries)
     j = tl.program_id(0) * SLAB + tl.arange(0, SLAB)
     plain = (tl.load(Count + b) == n) & (tl.load(Status + b) == SOLVED)
     panels = tl.cdiv((n - 1) * (1 + COMPLEX), PANEL)
@@ -139,27 +142,30 @@ def _restore(
     PARTS: tl.constexpr = 1 + COMPLEX
     b = tl.program_id(1).to(tl.int64)
     count, status = tl.load(Count + b), tl.load(Status + b)
-    Z, j = row_start(Work, b * N, N * PARTS), tl.program_id(0) * TILE + tl.arange(0, TILE)
+    Z, own = row_start(Work, b * N + tl.program_id(0) * TILE, N * PARTS), tl.arange(0, TILE)
+    j = tl.program_id(0) * TILE + own
     if (count < n) | (status != SOLVED):
         Rows = Vectors + b * n * n * PARTS + tl.load(Place + b * N + j)[:, None] * n * PARTS
         for first in range(0, N, TILE):
             i = first + tl.arange(0, TILE)
-            parts = joined(load_split(Z, j, part_range(first, TILE, COMPLEX), N * PARTS)) * (1.0 / SCALE)
+            parts = joined(load_split(Z, own, part_range(first, TILE, COMPLEX), N * PARTS)) * (1.0 / SCALE)
             coupled = (j < count)[:, None] & (i < count)[None, :]
             z = restored(from_parts(parts, COMPLEX), coupled, j[:, None] == i[None, :], status)
             store(Rows + tl.load(Order + b * N + i)[None, :] * PARTS, z, (j < n)[:, None] & (i < n)[None, :])
     elif (n % (PANEL // PARTS) == 1) & is_served(Coarse, b, False, ADAPTIVE):
         last = part_range(n - 1, 1, COMPLEX)
-        column = joined(load_split(Z, j, last, N * PARTS)) * (1.0 / SCALE)
+        column = joined(load_split(Z, own, last, N * PARTS)) * (1.0 / SCALE)
         tl.store(Vectors + b * n * n * PARTS + (j[:, None] * n * PARTS + last[None, :]), column, (j < n)[:, None])
 
 
 class BackTransform:
     """Follows the merges. `slab` and `chunk` are halved in fp64, and shrink to fit the card."""
 
-    def __init__(self, schedule: Schedule, batch: Batch, panels: PanelMaker, chased: Buffer | None, slab: int, chunk: int) -> None:
+    def __init__(
+        self, schedule: Schedule, batch: Batch, panels: PanelMaker, is_banded: bool, slab: int, chunk: int
+    ) -> None:
         self._schedule, self._batch, self._panels = schedule, batch, panels.buffer
-        self._chased = chased
+        self._is_banded = is_banded
         self._count, self._applied = panels.count, 0
         self._warps = schedule.product_warps(max(slab // 16, 4))
         self._slab = slab * 4 // schedule.real.itemsize
@@ -175,7 +181,7 @@ class BackTransform:
         end = self._count if whole else min(size // PANEL.value, self._count - 1)
         if not whole and (end == self._applied or slabs * batch.whole <= schedule.hardware.processors):
             return  # Fewer programs save no time once all of them run at once.
-        if not whole and (schedule.complex or self._chased):
+        if not whole and (schedule.complex or self._is_banded):
             return
         if schedule.complex:
             schedule.launch(
@@ -188,8 +194,8 @@ class BackTransform:
                 num_warps=8,
             )
             vectors = batch.parts
-        if self._chased:
-            apply_diamonds(schedule, batch, self._chased)
+        if self._is_banded:
+            apply_diamonds(schedule, batch)
         entries, kinds = size * (1 + schedule.complex), {"ADAPTIVE": batch.adaptive, "COMPLEX": schedule.complex}
         facts, sizes = (batch.count, batch.status), (batch.n, batch.padded)
         schedule.launch(

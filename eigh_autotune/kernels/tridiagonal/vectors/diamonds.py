@@ -11,13 +11,32 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from eigh_autotune.kernels.common.field import conjugate, expanded, from_parts, minus, plus, select, summed, times, to_parts
+from eigh_autotune.kernels.common.field import (
+    conjugate,
+    expanded,
+    from_parts,
+    minus,
+    plus,
+    select,
+    summed,
+    times,
+    to_parts,
+)
 from eigh_autotune.kernels.common.numbers import real_type
-from eigh_autotune.kernels.common.split import SCALE, accumulate, add_product, load_split, part_type, row_start, split, store_split
+from eigh_autotune.kernels.common.split import (
+    SCALE,
+    accumulate,
+    add_product,
+    load_split,
+    part_type,
+    row_start,
+    split,
+    store_split,
+)
 from eigh_autotune.kernels.runtime.chain import follow
-from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
-from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH, diagonals
+from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.stages import TUNE
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import tiles
 
@@ -42,7 +61,10 @@ def _multiply_out(
     Reflectors += (b * count + first + tl.program_id(0) // (ORDER // ROWS)) * SIZE * WIDTH
     line, t = tl.arange(0, WIDTH), tl.arange(0, SIZE)[None, :]
     one, unit = tl.full([], SCALE, Reflectors.dtype.element_ty), row[:, None] % ORDER - line[None, :]
-    low, high = from_parts(tl.where(unit == 0, one, 0.0), COMPLEX), from_parts(tl.where(unit == WIDTH, one, 0.0), COMPLEX)
+    low, high = (
+        from_parts(tl.where(unit == 0, one, 0.0), COMPLEX),
+        from_parts(tl.where(unit == WIDTH, one, 0.0), COMPLEX),
+    )
     for sweep in range(SIZE):
         v = from_parts(tl.load(Reflectors + sweep * WIDTH + line[None, :]), COMPLEX)
         v_low, v_high = select(t > sweep, v, 0.0), select(t > sweep, 0.0, v)
@@ -77,7 +99,8 @@ def _apply_diamonds(
     """Takes a slab of eigenvectors through the groups from `first` to `end`."""
     follow(CHAINED)
     b, j, line = tl.program_id(1).to(tl.int64), tl.program_id(0) * SLAB + tl.arange(0, SLAB), tl.arange(0, WIDTH)
-    Z, rows, ahead = row_start(Work, b * N, entries), tl.minimum(j, N - 1), first * (first + 1) // 2
+    Z, ahead = row_start(Work, b * N + tl.program_id(0) * SLAB, entries), first * (first + 1) // 2
+    rows = tl.minimum(j, N - 1) - tl.program_id(0) * SLAB
     Diamonds = row_start(Diamonds, b * (end * (end + 1) // 2 - ahead) * ORDER, ORDER)
     for group in range(first, end):
         if CHUNK == 0:
@@ -125,15 +148,16 @@ def _apply_diamonds(
                 total, both = tl.zeros([SLAB, ORDER], real_type(Work.dtype.element_ty)), tl.arange(0, ORDER)
                 for term in tl.range(tl.where(block == 0, WIDTH, 0), ORDER, CHUNK, num_stages=STAGES):
                     k = tl.multiple_of(term, CHUNK) + tl.arange(0, CHUNK)
-                    total = accumulate(load_split(Z, rows, (block - 1) * WIDTH + k, entries), load_split(Diamond, k, both, ORDER), total)
+                    total = accumulate(
+                        load_split(Z, rows, (block - 1) * WIDTH + k, entries),
+                        load_split(Diamond, k, both, ORDER),
+                        total,
+                    )
                 both += (block - 1) * WIDTH
-                store_split(Z, rows, both, entries, split(total * (1.0 / SCALE)), (j < N)[:, None] & (both >= 0)[None, :])
+                store_split(
+                    Z, rows, both, entries, split(total * (1.0 / SCALE)), (j < N)[:, None] & (both >= 0)[None, :]
+                )
                 tl.debug_barrier()
-
-
-def reserve_reflectors(schedule: Schedule, batch: Batch) -> Buffer:
-    step = diagonals(schedule)
-    return schedule.reserve(schedule.storage, batch.size, tiles(batch.padded // step), step, step)
 
 
 def _runs(groups: int, most: int) -> Iterator[range]:
@@ -145,7 +169,7 @@ def _runs(groups: int, most: int) -> Iterator[range]:
         first = end
 
 
-def apply_diamonds(schedule: Schedule, batch: Batch, reflectors: Buffer) -> None:
+def apply_diamonds(schedule: Schedule, batch: Batch) -> None:
     """To the split vectors in `batch.work`."""
     entries = batch.padded * (1 + schedule.complex)
     groups, rows = entries // WIDTH.value, 128 // schedule.real.itemsize
@@ -156,7 +180,7 @@ def apply_diamonds(schedule: Schedule, batch: Batch, reflectors: Buffer) -> None
         schedule.launch(
             _multiply_out,
             ((tiles(run.stop) - tiles(run.start)) * ORDER.value // rows, batch.size),
-            *(reflectors, diamonds, tiles(run.start), tiles(groups)),
+            *(batch.call.vectors, diamonds, tiles(run.start), tiles(groups)),
             ROWS=rows,
             COMPLEX=schedule.complex,
             num_warps=1,

@@ -180,8 +180,16 @@ def merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Ite
     """After each level of merges, yields the split vectors and the size of their groups.
 
     The last are in `work`, unless that is to hold complex ones. The side queue reads `work`, so only the leaves can run
-    beside it, and only if they write to the other array.
+    beside it, and only if they write to the other array. That array's room is free once the last have been read.
     """
+    with schedule.scratch():
+        for vectors, size in _merges(schedule, batch, tables, stride):
+            if size < batch.padded:
+                yield vectors, size
+    yield vectors, size
+
+
+def _merges(schedule: Schedule, batch: Batch, tables: Buffer, stride: int) -> Iterator[tuple[Buffer, int]]:
     size, padded, top = batch.size, batch.padded, levels(batch.padded)
     part = part_type(schedule.real)
     other = schedule.reserve(schedule.real, size, padded, padded if schedule.complex else 1 << top - 1).view(part)

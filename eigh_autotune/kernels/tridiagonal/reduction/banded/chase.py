@@ -29,8 +29,8 @@ from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
     across,
-    down,
     box_of,
+    down,
     plus_outer,
     read,
     receive,
@@ -59,7 +59,9 @@ REFLECTOR, BETA, ROW, BOX = (gl.constexpr(line * WIDTH.value) for line in range(
 
 
 @gluon.jit
-def _band(A: gl.tensor, Edge: gl.tensor, i: gl.tensor, j: gl.tensor, N: gl.tensor, zero: Number, SIZE: gl.constexpr) -> Number:
+def _band(
+    A: gl.tensor, Edge: gl.tensor, i: gl.tensor, j: gl.tensor, N: gl.tensor, zero: Number, SIZE: gl.constexpr
+) -> Number:
     """Entries on either side of the diagonal, with 0 outside the band or the matrix."""
     PARTS: gl.constexpr = WIDTH // SIZE
     row, column = gl.maximum(i, j), gl.minimum(i, j)
@@ -128,13 +130,18 @@ def chase(
         tl.debug_barrier()
         x_rows, x_columns = read(x_line, r, zero), select(c == goes, 0.0, read(x_line, c, zero))
         beta, scale, v_last = reflect(read(x_line, goes, zero), lane_sum(gl.sum(inner(x_columns, x_columns), 0), LANES))
-        v_rows, v_columns = select(r == goes, v_last, times(x_rows, scale)), select(c == goes, v_last, times(x_columns, scale))
+        v_rows, v_columns = (
+            select(r == goes, v_last, times(x_rows, scale)),
+            select(c == goes, v_last, times(x_columns, scale)),
+        )
         send(Box + 2 * BOX + REFLECTOR, c, v_columns, tag, (thread < LANES) & (k > (own + 1) * SIZE))
         send(Box - 2 * BOX + BETA, k * 0, conjugate(beta), tag, (thread == 32) & (own > 0))
 
         bulge = plus_outer(bulge, bent, u)
         write(shares + thread // 32 * LINE, c, lane_sum(dots(bulge, v_rows, 0), 32, LANES), thread % 32 < LANES)
-        by_row, by_column, patience = receive((Last + ROW, r, last_tag, had_next), (Last + ROW, c, last_tag, had_next), zero, patience)
+        by_row, by_column, patience = receive(
+            (Last + ROW, r, last_tag, had_next), (Last + ROW, c, last_tag, had_next), zero, patience
+        )
         block = _with_row(block, r == came, by_column)
         is_new = across((c == came).to(real), block)
         block = plus(block, times(down(select(r == came, 0.0, conjugate(by_row)), block), is_new))

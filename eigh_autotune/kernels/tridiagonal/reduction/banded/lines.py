@@ -107,8 +107,10 @@ def room(schedule: Schedule, warps: int, registers: int) -> int:
     return 65536 // (32 * warps * registers) * schedule.hardware.processors
 
 
-def launch_teams(schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | int, **settings: int) -> None:
-    """A team for each of `size` matrices, as many at a time as the chip holds. The kernel first takes where they start."""
+def launch_teams(
+    schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | int, **settings: int
+) -> None:
+    """A team for each of `size` matrices, as many at a time as the chip holds. The kernel is told the first."""
     at_once = room(schedule, settings["num_warps"], settings["maxnreg"]) // team
     for first in range(0, size, at_once):
         grid = (team, min(at_once, size - first))

@@ -1,8 +1,8 @@
 """Cuts a panel of rows back to the band, one reflector after another, by a team that holds the panel in registers.
 
 Each program has SPAN real numbers of each row; the first has those beside the band. A step needs the products of every
-row with x (see `reflector.py`), and alpha's column: one exchange, in which a warp hears only of its own rows. A row that
-is finished keeps its x, so its product gives an entry of V'V.
+row with x (see `reflector.py`), and alpha's column: one exchange, in which a warp hears only of its own rows. A row
+that is finished keeps its x, so its product gives an entry of V'V.
 """
 
 import triton.language as tl
@@ -23,8 +23,8 @@ from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
     across,
-    down,
     box_of,
+    down,
     plus_outer,
     read,
     receive,
@@ -64,7 +64,9 @@ def _receive(
 
 
 @gluon.jit
-def _entries(Panel: gl.tensor, r: gl.tensor, c: gl.tensor, N: gl.tensor, top: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
+def _entries(
+    Panel: gl.tensor, r: gl.tensor, c: gl.tensor, N: gl.tensor, top: gl.tensor, PARTS: gl.constexpr
+) -> gl.tuple:
     """Where a thread's entries lie, and which of them exist."""
     SHAPE: gl.constexpr = [r.shape[0], c.shape[0]]
     j = spread(top - (gl.program_id(0) + 1) * (SPAN // PARTS) + c, [1, SHAPE[1]], SHAPE)
@@ -123,11 +125,17 @@ def reflect_panel(
         beta, scale, v_last = reflect(alpha, xx)
         v, weights = select(at_alpha, v_last, times(x, scale)), plus(times(products, scale), times(column, v_last))
         m = plus_outer(m, select(r < row, negative(weights), 0.0), v)
-        weight = plus(times(read(ahead + LINE, next_row, zero), scale), times(read(ahead + LINE, SIZE + next_row, zero), v_last))
+        weight = plus(
+            times(read(ahead + LINE, next_row, zero), scale), times(read(ahead + LINE, SIZE + next_row, zero), v_last)
+        )
         x = fma(conjugate(negative(weight)), v, read(ahead, c, zero, RUN))
         scales, lasts = gl.where(r == row, scale, scales), select(r == row, v_last, lasts)
         if own == gl.num_programs(0) - 1:
-            store(Gram + ((b * SIZE + r) * SIZE + row) * PARTS, select(r > row, times(conjugate(weights), scales), 0.0), lane == 0)
+            store(
+                Gram + ((b * SIZE + r) * SIZE + row) * PARTS,
+                select(r > row, times(conjugate(weights), scales), 0.0),
+                lane == 0,
+            )
             store(Edge + (b * N + top - SIZE + row) * PARTS, beta, thread == 0)
 
     pivots, rows = across(gl.where(can_pivot, pivot_of, -1), m), down(r, m)

@@ -11,8 +11,8 @@ from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded import trailing
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH, diagonals
 from eigh_autotune.kernels.tridiagonal.reduction.banded.chase import BOX, chase
-from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import LANES, SPAN, reflect_panel
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import launch_teams, room
+from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import LANES, SPAN, reflect_panel
 
 MOST_SHARES = 8
 TUNE = {}
@@ -38,9 +38,14 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
     parts, processors, narrow = 1 + schedule.complex, schedule.hardware.processors, schedule.storage.itemsize == 4
     rows, length = TUNE.get("rows", 128 if narrow else 64), triton.cdiv(padded, span) * span * parts
     team = max(triton.next_power_of_2(triton.cdiv(padded - step, span)), LANES.value)
-    most = min(MOST_SHARES * triton.cdiv(padded, rows), max(TUNE.get("fill", 2) * processors, triton.cdiv(padded, rows)))
+    most = min(
+        MOST_SHARES * triton.cdiv(padded, rows), max(TUNE.get("fill", 2) * processors, triton.cdiv(padded, rows))
+    )
     pairs = schedule.reserve(schedule.real, size, 2, length, width).view(part_type(schedule.real))
-    gram, small = schedule.reserve(schedule.storage, size, step, step), schedule.reserve(schedule.real, size, 2, width, width)
+    gram, small = (
+        schedule.reserve(schedule.storage, size, step, step),
+        schedule.reserve(schedule.real, size, 2, width, width),
+    )
     shares, forms = (schedule.reserve(schedule.real, size, most, count, width) for count in (rows * parts, width))
     mail, scale = cleared(schedule, schedule.word, size * 2 * (team + 1) * width), (batch.norm, batch.largest)
     launch, chunk = partial(schedule.launch, COMPLEX=schedule.complex), 128 // schedule.real.itemsize
@@ -67,8 +72,25 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
             num_warps=schedule.product_warps(TUNE.get("mwarps", 4 << schedule.double)),
             num_stages=TUNE.get("mstages", 3),
         )
-        launch(trailing.add_forms, (width + 1, size), forms, gram, small, blocks * count, num_warps=schedule.product_warps(4 << schedule.double))
-        schedule.launch(trailing.combine, grid, pairs, shares, small, count, length, num_warps=schedule.product_warps(4 << schedule.double))
+        launch(
+            trailing.add_forms,
+            (width + 1, size),
+            forms,
+            gram,
+            small,
+            blocks * count,
+            num_warps=schedule.product_warps(4 << schedule.double),
+        )
+        schedule.launch(
+            trailing.combine,
+            grid,
+            pairs,
+            shares,
+            small,
+            count,
+            length,
+            num_warps=schedule.product_warps(4 << schedule.double),
+        )
         columns = TUNE.get("columns", 64)
         launch(
             trailing.update,
@@ -82,13 +104,14 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
         )
 
 
-def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, reflectors: Buffer | None) -> None:
+def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, vectors: bool) -> None:
+    """The reflectors wait in the caller's vectors, of which they fill about half."""
     team, warps = batch.padded // diagonals(schedule), TUNE.get("cwarps", _chasing(schedule))
     launch_teams(
         *(schedule, chase, team, batch.size),
-        *(batch.work, edge, reflectors or edge, batch.diagonal, batch.betas),
+        *(batch.work, edge, batch.call.vectors, batch.diagonal, batch.betas),
         *(cleared(schedule, schedule.word, batch.size * team * 2 * BOX.value), batch.status, batch.padded),
-        VECTORS=reflectors is not None,
+        VECTORS=vectors,
         COMPLEX=schedule.complex,
         num_warps=warps,
         maxnreg=255 if batch.whole * team <= room(schedule, warps, 255) else 128,

@@ -46,7 +46,13 @@ def _mirrored(tile: tl.tensor, COMPLEX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gather(
-    Work: tl.tensor, Pairs: tl.tensor, top: tl.tensor, length: tl.tensor, N: tl.tensor, COMPLEX: tl.constexpr, CHAINED: tl.constexpr = False
+    Work: tl.tensor,
+    Pairs: tl.tensor,
+    top: tl.tensor,
+    length: tl.tensor,
+    N: tl.tensor,
+    COMPLEX: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """WIDTH rows of V, from the panel that starts at row `top`."""
     follow(CHAINED)
@@ -54,9 +60,15 @@ def gather(
     SIZE: tl.constexpr = WIDTH // (1 + COMPLEX)
     b, i, q = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)[:, None], tl.arange(0, WIDTH)
     parts = tl.program_id(0) * WIDTH + q
-    v = tl.load(Work + (b * N + top) * N * (1 + COMPLEX) + (i * N * (1 + COMPLEX) + parts[None, :]), parts[None, :] < top * (1 + COMPLEX), 0.0)
+    v = tl.load(
+        Work + (b * N + top) * N * (1 + COMPLEX) + (i * N * (1 + COMPLEX) + parts[None, :]),
+        parts[None, :] < top * (1 + COMPLEX),
+        0.0,
+    )
     v = tl.where(parts[None, :] < (top - SIZE + i + 1) * (1 + COMPLEX), v * SCALE, 0.0)
-    store_split(row_start(Pairs, 2 * b * length, WIDTH), parts, q, WIDTH, split(embedded(_mirrored(v, COMPLEX), COMPLEX)), None)
+    store_split(
+        row_start(Pairs, 2 * b * length, WIDTH), parts, q, WIDTH, split(embedded(_mirrored(v, COMPLEX), COMPLEX)), None
+    )
 
 
 @triton.jit
@@ -90,8 +102,12 @@ def multiply(
         m = tl.load(A + (tl.minimum(i, top - 1) * N * PARTS + parts[None, :]))
         total = add_product(split(m * gain), load_split(V, parts, q, WIDTH), total)
     for first in range(tl.maximum(begin, start + ROWS), end, STEP):
-        mirror = tl.load(A + ((first + tl.arange(0, STEP))[:, None] * N * PARTS + part_range(start, ROWS, COMPLEX)[None, :]))
-        total = add_product(split(_mirrored(mirror, COMPLEX) * gain), load_split(V, part_range(first, STEP, COMPLEX), q, WIDTH), total)
+        mirror = tl.load(
+            A + ((first + tl.arange(0, STEP))[:, None] * N * PARTS + part_range(start, ROWS, COMPLEX)[None, :])
+        )
+        total = add_product(
+            split(_mirrored(mirror, COMPLEX) * gain), load_split(V, part_range(first, STEP, COMPLEX), q, WIDTH), total
+        )
     let_follow(CHAINED)
     y, own = embedded(tl.where(i < top, total * (1.0 / SCALE), 0.0), COMPLEX), b * tl.num_programs(0) + tl.program_id(0)
     tl.store(Shares + own * ROWS * PARTS * WIDTH + (tl.arange(0, ROWS * PARTS)[:, None] * WIDTH + q[None, :]), y)
@@ -101,7 +117,12 @@ def multiply(
 
 @triton.jit(do_not_specialize=["count"])
 def add_forms(
-    Forms: tl.tensor, Gram: tl.tensor, Small: tl.tensor, count: tl.tensor, COMPLEX: tl.constexpr, CHAINED: tl.constexpr = False
+    Forms: tl.tensor,
+    Gram: tl.tensor,
+    Small: tl.tensor,
+    count: tl.tensor,
+    COMPLEX: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """A row of V'A V. One more program makes T, and stores it after those rows."""
     follow(CHAINED)
@@ -122,13 +143,22 @@ def add_forms(
 
 @triton.jit(do_not_specialize=["shares"])
 def combine(
-    Pairs: tl.tensor, Shares: tl.tensor, Small: tl.tensor, shares: tl.tensor, length: tl.tensor, CHAINED: tl.constexpr = False
+    Pairs: tl.tensor,
+    Shares: tl.tensor,
+    Small: tl.tensor,
+    shares: tl.tensor,
+    length: tl.tensor,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     """WIDTH rows of W."""
     follow(CHAINED)
     let_follow(CHAINED)
     b, q = tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH)
-    V, rows, square = row_start(Pairs, 2 * b * length, WIDTH), tl.program_id(0) * WIDTH + q, q[:, None] * WIDTH + q[None, :]
+    V, rows, square = (
+        row_start(Pairs, 2 * b * length, WIDTH),
+        tl.program_id(0) * WIDTH + q,
+        q[:, None] * WIDTH + q[None, :],
+    )
     Small += 2 * b * WIDTH * WIDTH
     y = tl.zeros([WIDTH, WIDTH], Shares.dtype.element_ty)
     for share in range(shares):

@@ -44,7 +44,9 @@ def send(address: gl.tensor, value: gl.tensor, tag: gl.tensor, mask: gl.tensor =
 
 
 @gluon.jit
-def poll(address: gl.tensor, tag: gl.tensor, mask: gl.tensor, late: gl.tensor, RUN: gl.constexpr = 1) -> tuple[gl.tensor, gl.tensor]:
+def poll(
+    address: gl.tensor, tag: gl.tensor, mask: gl.tensor, late: gl.tensor, RUN: gl.constexpr = 1
+) -> tuple[gl.tensor, gl.tensor]:
     """The value, or 0 where masked, and `late` with its lowest bit set if the word has not arrived."""
     bits = load(address, tag, mask, RUN) ^ tag
     return bits.to(real_type(tag.dtype), bitcast=True), late | bits

@@ -44,7 +44,7 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     tile_count,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import AHEAD, NEEDED, stowed, stowed_reflected, whole
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import KEPT, forget
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import KEPT, TALLIED_ORDER, forget
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import share_out, tiles
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, held, held_one, load, store, thread_index
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
@@ -157,7 +157,7 @@ def reduce_resident(schedule: Schedule, batch: Batch, top: int, stop: int, occup
         return
     processors, tile = schedule.hardware.processors, TILE.value
     slots = occupancy * processors
-    can_tally = not schedule.double and schedule.hardware.shared_memory > 128 * 1024
+    can_tally = not schedule.double and batch.n <= TALLIED_ORDER and schedule.hardware.shared_memory > 128 * 1024
     launches, words = [], 0
     for rounds in share_out(batch.size, triton.cdiv(top, tile), stop // tile + 1, slots, SMALL_TEAM.value):
         bound = min(bound for bound in BOUNDS.value if bound >= rounds.blocks)

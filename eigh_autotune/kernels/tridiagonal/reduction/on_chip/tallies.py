@@ -16,7 +16,8 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import pick
 APART = gl.constexpr(1024)  # Bytes from a wide word to its fine word.
 KEPT = gl.constexpr(2048)  # Bytes for a copy of a block's tallies.
 COUNT_BITS = gl.constexpr(5)
-# Units. Entries are below 2^4 (`conditioning.py`) and n is at most 2^13, so no sum reaches 2^34.
+TALLIED_ORDER = 1 << 13
+# Units. Entries are below 2^4 (`conditioning.py`), so up to that order no sum reaches 2^34.
 WIDE, FINE = gl.constexpr(2.0**-24), gl.constexpr(2.0**-54)
 SMALL = gl.constexpr(0.5)  # 31 such terms fit the fine word, and a larger one loses no bit in the wide word.
 
