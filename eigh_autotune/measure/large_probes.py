@@ -38,10 +38,10 @@ class LargeProbe:
         """Reconstruction is left out: the limits on the first two figures bound it."""
         eps, exact = torch.finfo(self._dtype).eps, self._values.sort().values
         residual, loss = (0.0, 0.0) if vectors is None else self._of_vectors(values, vectors)
-        figures = residual / self.n, loss / self.n, float((values - exact).abs().max() / exact.abs().max())
-        if not all(map(math.isfinite, figures)) or (values.diff() < 0).any():
-            return Errors(*[math.inf] * 4)
-        return Errors(*(figure / eps for figure in figures), reconstruction=0.0)
+        value = float((values - exact).abs().max() / exact.abs().max())
+        figures = Errors(residual / (self.n * eps), loss / (self.n * eps), value / eps, 0.0)
+        is_sound = all(map(math.isfinite, figures)) and not (values.diff() < 0).any()
+        return figures if is_sound else Errors(*[math.inf] * 4)
 
     def _of_vectors(self, values: Tensor, vectors: Tensor) -> tuple[float, float]:
         chosen = torch.linspace(0, self.n - 1, SAMPLE, device=values.device).round().long()

@@ -80,7 +80,8 @@ class Tridiagonal(KernelSolver):
         if n > FUSED:
             # Few small matrices can bear adaptive precision, and the others pay for the attempt.
             precision = _precisions(problem)[: 3 if n > 256 else 2][-1]
-            return cls.model_validate(staged | {"slab": 128 if rows >= 12288 else slab, "precision": precision})
+            wide = 12288 if n <= 4096 else 2112 * problem.dtype.to_real().itemsize  # Rows that repay the widest slab.
+            return cls.model_validate(staged | {"slab": 128 if rows >= wide else slab, "precision": precision})
         if _can_unfuse(problem) and problem.vectors:
             return cls.model_validate(staged | {"fused": False, "warps": 8})
         if n <= 16:

@@ -11,8 +11,8 @@ class Plain:
 
     def __getitem__(self, grid):
         def launch(first, *arguments, COMPLEX, **settings):
-            def view(flat, *shape):
-                entries = flat[: (b + 1) * torch.Size(shape).numel() * (1 + COMPLEX)]
+            def view(memory, *shape):
+                entries = memory.view(-1)[: (b + 1) * torch.Size(shape).numel() * (1 + COMPLEX)]
                 return (torch.view_as_complex(entries.view(-1, 2)) if COMPLEX else entries).view(-1, *shape)[b]
 
             for b in range(first, first + grid[1]):

@@ -81,6 +81,14 @@ def real_type(dtype: tl.dtype) -> tl.dtype:
     return tl.float64 if dtype.primitive_bitwidth == 64 else tl.float32
 
 
+def tiles(blocks: int) -> int:
+    """In the lower triangle of so many block rows."""
+    return blocks * (blocks + 1) // 2
+
+
+tile_count = triton.jit(tiles)
+
+
 @triton.jit
 def tile_position(member: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Block row and column of a tile of the lower triangle, counted row by row."""

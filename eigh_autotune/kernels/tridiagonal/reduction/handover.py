@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
+from eigh_autotune.kernels.common.numbers import tiles
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded import stages
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import TILE
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.resident import capacity, reduce_resident
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.solo import reduce_solo, solo_capacity
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import tiles
 from eigh_autotune.kernels.tridiagonal.reduction.phases import take_phases
 from eigh_autotune.kernels.tridiagonal.reduction.streamed import reduce_streamed
 

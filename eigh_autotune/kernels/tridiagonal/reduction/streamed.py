@@ -32,7 +32,7 @@ from eigh_autotune.kernels.common.field import (
     times_i,
     to_parts,
 )
-from eigh_autotune.kernels.common.numbers import by_width, magnitude, scale_pair, tile_position
+from eigh_autotune.kernels.common.numbers import by_width, magnitude, scale_pair, tile_count, tile_position, tiles
 from eigh_autotune.kernels.common.split import SCALE, accumulate, split, transposed
 from eigh_autotune.kernels.runtime.chain import follow, let_follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
@@ -46,9 +46,9 @@ BLOCKS, FORMS = tl.constexpr(64), tl.constexpr(4096)  # Blocks' lines, and tiles
 
 
 @triton.jit
-def _tile_of(backwards: tl.tensor) -> tuple[tl.tensor, ...]:
-    """This program's matrix, the number of its tile, and that tile's block row and column."""
-    member = tl.where(backwards, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
+def _tile_of(backwards: tl.tensor, first: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's matrix, the number of its tile, and that tile's block row and column. Tiles start at `first`."""
+    member = tl.where(backwards, tl.num_programs(0) - 1 - tl.program_id(0), tl.maximum(tl.program_id(0) - first, 0))
     b = tl.where(backwards, tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(1))
     bi, bj = tile_position(member)
     return b.to(tl.int64), member, bi, bj
@@ -91,6 +91,29 @@ def _store_line(Line: tl.tensor, x: Number) -> None:
     tl.store(Line + tl.arange(0, parts.shape[0]), parts)
 
 
+@triton.jit
+def _multiply_lines(
+    A: tl.tensor,
+    W: tl.tensor,
+    Dots: tl.tensor,
+    Singles: tl.tensor,
+    k: tl.tensor,
+    lag: tl.tensor,
+    N: tl.tensor,
+    COMPLEX: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = 1 + COMPLEX
+    block, q = tl.program_id(0), tl.arange(0, 2 * LINES)
+    j, p, is_own = block * TILE + tl.arange(0, TILE), q // 2, q // 2 == DELAY
+    Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
+    Rows = tl.where(is_own, A + (k - q % 2) * N * PARTS, tl.where(q % 2 == 0, Vs, Ws))
+    lines, x = _block_of(Rows, is_own | (p < lag), block, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
+    _store_line(Dots + block * 2 * LINES * PARTS, summed(times(conjugate(lines), expanded(x, 0)), 1))
+    if block == 0:  # Copies of alpha and of a's diagonal entry, which one program of `_reflect` overwrites.
+        both = tl.arange(0, 2)
+        _store_line(Singles, load(A + ((k - both) * N + k - 1) * PARTS, both < 2, COMPLEX))
+
+
 @triton.jit(do_not_specialize=["k", "lag"])
 def _sweep(
     Work: tl.tensor,
@@ -105,7 +128,7 @@ def _sweep(
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """A tile's parts of A x and x'A x. One on the diagonal adds its block's part of each of the LINES' products.
+    """A tile's parts of A x and x'A x. The first programs each take a block of the LINES' products instead.
 
     `_reflect` writes no row above k, so the first tiles are read while it is still at work.
     """
@@ -113,28 +136,23 @@ def _sweep(
         follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
     # Going back and forth starts each sweep on the tiles that the last one left in the cache.
-    b, member, bi, bj = _tile_of(k % 2 == 1)
+    b, member, bi, bj = _tile_of(k % 2 == 1, tl.cdiv(k, TILE))
     A, W, blocks = Work + b * N * N * PARTS, W + b * LINES * N * PARTS, N // TILE
-    i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
-    m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX), (i < k)[:, None], 0.0, cache_modifier=".cg"), COMPLEX)
-    follow(CHAINED)
-    let_follow(CHAINED)
-    xi, xj = load(A + (k * N + i) * PARTS, i < k - 1, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
-    down, Parts = summed(times(m, expanded(xi, 1)), 0), Parts + b * blocks * N * PARTS
-    _store_line(Parts + (bi * N + bj * TILE) * PARTS, down)
-    tl.store(Forms + b * blocks * blocks + member, tl.sum(inner(down, xj)) * tl.where(bi == bj, 1.0, 2.0))
-    if bi != bj:
-        _store_line(Parts + (bj * N + bi * TILE) * PARTS, summed(times(conjugate(m), expanded(xj, 0)), 1))
+    if tl.program_id(0) < tl.cdiv(k, TILE):
+        follow(CHAINED)
+        let_follow(CHAINED)
+        _multiply_lines(A, W, Dots + b * blocks * 2 * LINES * PARTS, Singles + 2 * b * PARTS, k, lag, N, COMPLEX)
     else:
-        q = tl.arange(0, 2 * LINES)
-        p, is_own = q // 2, q // 2 == DELAY
-        Vs, Ws = _lacking(A, W, p, k, lag, N, COMPLEX)
-        Rows = tl.where(is_own, A + (k - q % 2) * N * PARTS, tl.where(q % 2 == 0, Vs, Ws))
-        lines = _block_of(Rows, is_own | (p < lag), bj, COMPLEX)
-        _store_line(Dots + (b * blocks + bj) * 2 * LINES * PARTS, summed(times(conjugate(lines), expanded(xj, 0)), 1))
-        if member == 0:  # Copies of alpha and of a's diagonal entry, which one program of `_reflect` overwrites.
-            both = tl.arange(0, 2)
-            _store_line(Singles + 2 * b * PARTS, load(A + ((k - both) * N + k - 1) * PARTS, both < 2, COMPLEX))
+        i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
+        m = from_parts(tl.load(_tile(A, i, bj, N, COMPLEX), (i < k)[:, None], 0.0, cache_modifier=".cg"), COMPLEX)
+        follow(CHAINED)
+        let_follow(CHAINED)
+        xi, xj = load(A + (k * N + i) * PARTS, i < k - 1, COMPLEX), load(A + (k * N + j) * PARTS, j < k - 1, COMPLEX)
+        down, Parts = summed(times(m, expanded(xi, 1)), 0), Parts + b * blocks * N * PARTS
+        _store_line(Parts + (bi * N + bj * TILE) * PARTS, down)
+        tl.store(Forms + b * blocks * blocks + member, tl.sum(inner(down, xj)) * tl.where(bi == bj, 1.0, 2.0))
+        if bi != bj:
+            _store_line(Parts + (bj * N + bi * TILE) * PARTS, summed(times(conjugate(m), expanded(xj, 0)), 1))
 
 
 @triton.jit
@@ -190,12 +208,12 @@ def _reflect(
 
     # One loop, so that all its loads wait together.
     real: tl.constexpr = Work.dtype.element_ty
-    sums, xax, tiles = tl.zeros([TILE * PARTS, 2], real), tl.zeros([], real), blocks * (blocks + 1) // 2
-    for turn in tl.range(tl.maximum(tl.cdiv(blocks, BLOCKS), tl.cdiv(tiles, FORMS)), num_stages=1, disable_licm=True):
+    sums, xax, count = tl.zeros([TILE * PARTS, 2], real), tl.zeros([], real), tile_count(blocks)
+    for turn in tl.range(tl.maximum(tl.cdiv(blocks, BLOCKS), tl.cdiv(count, FORMS)), num_stages=1, disable_licm=True):
         some, members = tl.arange(0, BLOCKS) + turn * BLOCKS, tl.arange(0, FORMS) + turn * FORMS
         ys = _lines(Parts, some, blocks, N * PARTS, TILE * PARTS)
         dots = _lines(Dots, some, blocks, 2 * LINES * PARTS, 2 * LINES * PARTS)
-        forms = tl.load(Forms + members, members < tiles, 0.0)
+        forms = tl.load(Forms + members, members < count, 0.0)
         sums, xax = sums + tl.sum(tl.join(ys, dots), 0), xax + tl.sum(forms)
     y, products = tl.split(sums)
     vx, wx = _in_pairs(from_parts(products, COMPLEX))
@@ -256,7 +274,7 @@ def _catch_up(
     CHAINED: tl.constexpr = False,
 ) -> None:
     follow(CHAINED)
-    b, _, bi, bj = _tile_of(k % 2 == 0)
+    b, _, bi, bj = _tile_of(k % 2 == 0, 0)
     A, W = Work + b * N * N * (1 + COMPLEX), W + b * LINES * N * (1 + COMPLEX)
     i, j = bi * TILE + tl.arange(0, TILE), bj * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE, TILE * (1 + COMPLEX)], Work.dtype.element_ty)
@@ -293,12 +311,11 @@ def reduce_streamed(schedule: Schedule, batch: Batch, stop: int) -> None:
     lag = 0
     for k in range(top, stop - 1, -1):
         blocks = triton.cdiv(k, TILE.value)
-        tiles = (blocks * (blocks + 1) // 2, size)
         if k and (k == stop or lag == DELAY.value):
             warps = schedule.product_warps(4 << schedule.complex)
-            launch(_catch_up, tiles, batch.work, w, k, lag, int(k == stop), padded, num_warps=warps)
+            launch(_catch_up, (tiles(blocks), size), batch.work, w, k, lag, int(k == stop), padded, num_warps=warps)
             lag = 0
         if k > stop:
-            launch(_sweep, tiles, *shared, k, lag, padded, **sweeping)
+            launch(_sweep, (blocks + tiles(blocks), size), *shared, k, lag, padded, **sweeping)
             launch(_reflect, (blocks, size), *shared, batch.diagonal, batch.betas, k, lag, padded, **reflecting)
             lag += 1

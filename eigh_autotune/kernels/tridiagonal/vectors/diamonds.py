@@ -22,7 +22,7 @@ from eigh_autotune.kernels.common.field import (
     times,
     to_parts,
 )
-from eigh_autotune.kernels.common.numbers import real_type
+from eigh_autotune.kernels.common.numbers import tile_count, tiles
 from eigh_autotune.kernels.common.split import (
     SCALE,
     accumulate,
@@ -37,10 +37,9 @@ from eigh_autotune.kernels.runtime.chain import follow
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
-from eigh_autotune.kernels.tridiagonal.reduction.banded.stages import TUNE
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import tiles
 
 ORDER = tl.constexpr(2 * WIDTH.value)
+DEPTH = tl.constexpr(16)  # Of a product in fp64.
 SHARE = 4  # The diamonds that are multiplied out at one time take the memory of the input, divided by this.
 
 
@@ -76,11 +75,42 @@ def _multiply_out(
 
 
 @triton.jit
-def _block_after(low: tl.tuple, high: tl.tuple, Diamond: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, ...]:
+def _by_halves(Z: tl.tensor, slab: tl.tuple, entries: tl.tensor, Group: tl.tensor, group: tl.tensor) -> None:
+    """One block of a diamond's result at a time. The one that the next diamond takes stays in registers.
+
+    Memory sets the pace of fp16 products. Both turns read the low block, since only a loop of equal turns reads ahead.
+    """
+    rows, inside = slab
     line = tl.arange(0, WIDTH)
-    total = tl.zeros([low[0].shape[0], WIDTH], real_type(low[0].dtype))
-    total = accumulate(low, load_split(Diamond, line, columns, ORDER), total)
-    return split(add_product(high, load_split(Diamond, line + WIDTH, columns, ORDER), total) * (1.0 / SCALE))
+    high = load_split(Z, rows, line + group * WIDTH, entries)
+    for turn in range(2 * group + 2):
+        block, columns = group - turn // 2, line + (1 - turn % 2) * WIDTH
+        Diamond = row_start(Group, block * ORDER, ORDER)
+        low = load_split(Z, rows, tl.maximum(block - 1, 0) * WIDTH + line, entries)  # Block -1 has no weight.
+        total = accumulate(low, load_split(Diamond, line, columns, ORDER), tl.zeros([rows.shape[0], WIDTH], tl.float32))
+        made = split(add_product(high, load_split(Diamond, line + WIDTH, columns, ORDER), total) * (1.0 / SCALE))
+        if turn % 2 == 0:
+            store_split(Z, rows, line + block * WIDTH, entries, made, inside)
+        else:
+            high = made
+    tl.debug_barrier()
+
+
+@triton.jit
+def _in_place(Z: tl.tensor, slab: tl.tuple, entries: tl.tensor, Group: tl.tensor, group: tl.tensor) -> None:
+    """For fp64, in which the registers have no room for a block beside the products."""
+    rows, inside = slab
+    both = tl.arange(0, ORDER)
+    for done in range(group + 1):
+        block = group - done
+        Diamond, total = row_start(Group, block * ORDER, ORDER), tl.zeros([rows.shape[0], ORDER], tl.float64)
+        for step in range(tl.where(block == 0, WIDTH // DEPTH, 0), ORDER // DEPTH):
+            k = tl.arange(0, DEPTH) + step * DEPTH
+            z = load_split(Z, rows, k + (block - 1) * WIDTH, entries)
+            total = accumulate(z, load_split(Diamond, k, both, ORDER), total)
+        columns = both + (block - 1) * WIDTH
+        store_split(Z, rows, columns, entries, (total * (1.0 / SCALE),), inside & (columns >= 0)[None, :])
+        tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["first", "end"])
@@ -92,72 +122,19 @@ def _apply_diamonds(
     entries: tl.tensor,
     N: tl.tensor,
     SLAB: tl.constexpr,
-    STAGES: tl.constexpr,
-    CHUNK: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """Takes a slab of eigenvectors through the groups from `first` to `end`."""
     follow(CHAINED)
-    b, j, line = tl.program_id(1).to(tl.int64), tl.program_id(0) * SLAB + tl.arange(0, SLAB), tl.arange(0, WIDTH)
-    Z, ahead = row_start(Work, b * N + tl.program_id(0) * SLAB, entries), first * (first + 1) // 2
-    rows = tl.minimum(j, N - 1) - tl.program_id(0) * SLAB
-    Diamonds = row_start(Diamonds, b * (end * (end + 1) // 2 - ahead) * ORDER, ORDER)
+    b, start, own = tl.program_id(1).to(tl.int64), tl.program_id(0) * SLAB, tl.arange(0, SLAB)
+    Z, slab = row_start(Work, b * N + start, entries), (tl.minimum(own, N - 1 - start), (own < N - start)[:, None])
     for group in range(first, end):
-        if CHUNK == 0:
-            high = load_split(Z, rows, line + group * WIDTH, entries)
-            low = load_split(Z, rows, tl.maximum(group - 1, 0) * WIDTH + line, entries)  # Block -1 has no weight.
-            coming = low
-            for turn in tl.range(2 * group + 2):
-                block = group - turn // 2
-                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
-                if turn % 2 == 0:
-                    coming = load_split(Z, rows, tl.maximum(block - 2, 0) * WIDTH + line, entries)
-                made = _block_after(low, high, Diamond, line + (1 - turn % 2) * WIDTH)
-                if turn % 2 == 0:
-                    store_split(Z, rows, block * WIDTH + line, entries, made, (j < N)[:, None])
-                else:
-                    low, high = coming, made
-            tl.debug_barrier()
-        elif CHUNK == 1:
-            high = load_split(Z, rows, line + group * WIDTH, entries)
-            for turn in tl.range(2 * group + 2):
-                block = group - turn // 2
-                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
-                low = load_split(Z, rows, tl.maximum(block - 1, 0) * WIDTH + line, entries)
-                made = _block_after(low, high, Diamond, line + (1 - turn % 2) * WIDTH)
-                if turn % 2 == 0:
-                    store_split(Z, rows, block * WIDTH + line, entries, made, (j < N)[:, None])
-                else:
-                    high = made
-            tl.debug_barrier()
-        elif CHUNK == 2:
-            high = load_split(Z, rows, line + group * WIDTH, entries)
-            low = load_split(Z, rows, tl.maximum(group - 1, 0) * WIDTH + line, entries)
-            for done in tl.range(group + 1):
-                block = group - done
-                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
-                coming = load_split(Z, rows, tl.maximum(block - 2, 0) * WIDTH + line, entries)
-                finished, high = _block_after(low, high, Diamond, line + WIDTH), _block_after(low, high, Diamond, line)
-                store_split(Z, rows, block * WIDTH + line, entries, finished, (j < N)[:, None])
-                low = coming
-            tl.debug_barrier()
+        ahead = b * (tile_count(end) - tile_count(first)) + tile_count(group) - tile_count(first)
+        Group = row_start(Diamonds, ahead * ORDER, ORDER)
+        if Work.dtype.element_ty == tl.float64:
+            _in_place(Z, slab, entries, Group, group)
         else:
-            for done in range(group + 1):
-                block = group - done
-                Diamond = row_start(Diamonds, (group * (group + 1) // 2 + block - ahead) * ORDER, ORDER)
-                total, both = tl.zeros([SLAB, ORDER], real_type(Work.dtype.element_ty)), tl.arange(0, ORDER)
-                for term in tl.range(tl.where(block == 0, WIDTH, 0), ORDER, CHUNK, num_stages=STAGES):
-                    k = tl.multiple_of(term, CHUNK) + tl.arange(0, CHUNK)
-                    total = accumulate(
-                        load_split(Z, rows, (block - 1) * WIDTH + k, entries),
-                        load_split(Diamond, k, both, ORDER),
-                        total,
-                    )
-                both += (block - 1) * WIDTH
-                store_split(
-                    Z, rows, both, entries, split(total * (1.0 / SCALE)), (j < N)[:, None] & (both >= 0)[None, :]
-                )
-                tl.debug_barrier()
+            _by_halves(Z, slab, entries, Group, group)
 
 
 def _runs(groups: int, most: int) -> Iterator[range]:
@@ -175,12 +152,15 @@ def apply_diamonds(schedule: Schedule, batch: Batch) -> None:
     groups, rows = entries // WIDTH.value, 128 // schedule.real.itemsize
     most = max(groups, batch.padded * entries // (SHARE * ORDER.value**2))
     diamonds = schedule.reserve(schedule.real, batch.size, most, ORDER.value**2).view(part_type(schedule.real))
-    slab = TUNE.get("slab", 64)
+    # Each program reads every diamond, so slabs are as wide as they can be with the chip kept busy.
+    hardware = schedule.hardware
+    is_wide = hardware.wide_tiles and batch.whole * batch.padded > 64 * hardware.processors and not schedule.double
+    slab = 128 if is_wide else 256 // schedule.real.itemsize
     for run in _runs(groups, most):
         schedule.launch(
             _multiply_out,
             ((tiles(run.stop) - tiles(run.start)) * ORDER.value // rows, batch.size),
-            *(batch.call.vectors, diamonds, tiles(run.start), tiles(groups)),
+            *(batch.vectors, diamonds, tiles(run.start), tiles(groups)),
             ROWS=rows,
             COMPLEX=schedule.complex,
             num_warps=1,
@@ -190,8 +170,7 @@ def apply_diamonds(schedule: Schedule, batch: Batch) -> None:
             (triton.cdiv(batch.padded, slab), batch.size),
             *(batch.parts, diamonds, run.start, run.stop, entries, batch.padded),
             SLAB=slab,
-            STAGES=TUNE.get("dstages", 3 if schedule.double else 2),
-            num_stages=TUNE.get("dstages", 3),
-            CHUNK=TUNE.get("dchunk", 32 if schedule.double else 0),
-            num_warps=schedule.product_warps(TUNE.get("dwarps", 8 if schedule.double else 4)),
+            num_warps=schedule.product_warps(8 if is_wide else 4),
+            num_stages=hardware.stages(deep=hardware.wide_tiles and not is_wide),
+            maxnreg=168 if schedule.double and hardware.wide_tiles else None,  # Three programs then fit a processor.
         )

@@ -25,6 +25,7 @@ from eigh_autotune.kernels.common.field import (
     summed,
     times,
 )
+from eigh_autotune.kernels.common.numbers import tile_count
 from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import (
@@ -103,7 +104,7 @@ def chase(
     y_line, shares = x_line + LINE, x_line + 2 * LINE
     r, c = thread // LANES * SHAPE[0] + count(SHAPE[0]), thread % LANES * SHAPE[1] + count(SHAPE[1])
     b, own, team = (first + gl.program_id(1)).to(gl.int64), gl.program_id(0), gl.num_programs(0)
-    A, Boxes, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * 2 * BOX, team * (team + 1) // 2
+    A, Boxes, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * 2 * BOX, tile_count(team)
     Edge, Reflectors = Edge + b * N * PARTS, Reflectors + b * diamonds * SIZE * WIDTH
 
     i = spread(N - 2 - own * SIZE - (N - 2 - r & SIZE - 1), [SHAPE[0], 1], SHAPE)
@@ -170,7 +171,7 @@ def chase(
             store(E + (b * N + k - 1) * PARTS, beta, has_corner)
         if VECTORS:
             group = (k - 1) // SIZE
-            sweep = (group * (group + 1) // 2 + group - own) * SIZE + goes
+            sweep = (tile_count(group) + group - own) * SIZE + goes
             store(Reflectors + sweep * WIDTH + c * PARTS, v_columns, thread >= 15 * LANES)
         came = goes
     store(Status + b, gl.to_tensor(FAILED), patience == 0)

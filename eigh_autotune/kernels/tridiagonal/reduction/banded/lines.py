@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.field import Number, conjugate, fma, is_complex, real_part, times
-from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.runtime.schedule import Buffer, Parameter, Schedule
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import poll, tagged
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import in_any_lane, load, spread, store, word_bytes
@@ -108,7 +108,7 @@ def room(schedule: Schedule, warps: int, registers: int) -> int:
 
 
 def launch_teams(
-    schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | int, **settings: int
+    schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | Parameter | int, **settings: int
 ) -> None:
     """A team for each of `size` matrices, as many at a time as the chip holds. The kernel is told the first."""
     at_once = room(schedule, settings["num_warps"], settings["maxnreg"]) // team

@@ -5,6 +5,7 @@ from functools import partial
 import triton
 
 from eigh_autotune.kernels.common.clearing import cleared
+from eigh_autotune.kernels.common.numbers import tiles
 from eigh_autotune.kernels.common.split import part_type
 from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
@@ -14,105 +15,73 @@ from eigh_autotune.kernels.tridiagonal.reduction.banded.chase import BOX, chase
 from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import launch_teams, room
 from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import LANES, SPAN, reflect_panel
 
-MOST_SHARES = 8
-TUNE = {}
-
-
-def _chasing(schedule: Schedule) -> int:
-    """Warps, so that a thread holds at most 64 registers of the band."""
-    return 8 if schedule.double and not schedule.complex else 4
-
-
-def _span(schedule: Schedule) -> int:
-    return int(SPAN.value) // (1 + schedule.complex)
+MOST_SHARES = 8  # Programs that may share a block of A V, so that a small matrix fills the chip too.
+PANEL = {"num_warps": 8, "maxnreg": 255}
+CROWDED = 128  # Registers of a thread in the chase, if the chip holds its programs no other way.
 
 
 def fits(schedule: Schedule, padded: int) -> bool:
     """Whether the chip holds each team."""
-    in_the_chase = padded // diagonals(schedule) <= room(schedule, _chasing(schedule), 128)
-    return in_the_chase and triton.cdiv(padded, _span(schedule)) <= room(schedule, 8, 255)
+    holds_the_band = padded // diagonals(schedule) <= room(schedule, _chasing_warps(schedule), CROWDED)
+    return holds_the_band and _panel_team(schedule, padded) <= room(schedule, *PANEL.values())
+
+
+def _chasing_warps(schedule: Schedule) -> int:
+    """So that a thread has at most 64 registers of the band."""
+    return 8 if schedule.double and not schedule.complex else 4
+
+
+def _panel_team(schedule: Schedule, columns: int) -> int:
+    return int(triton.cdiv(columns * (1 + schedule.complex), SPAN.value))
 
 
 def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
-    size, padded, step, width, span = batch.size, batch.padded, diagonals(schedule), WIDTH.value, _span(schedule)
-    parts, processors, narrow = 1 + schedule.complex, schedule.hardware.processors, schedule.storage.itemsize == 4
-    rows, length = TUNE.get("rows", 128 if narrow else 64), triton.cdiv(padded, span) * span * parts
-    team = max(triton.next_power_of_2(triton.cdiv(padded - step, span)), LANES.value)
-    most = min(
-        MOST_SHARES * triton.cdiv(padded, rows), max(TUNE.get("fill", 2) * processors, triton.cdiv(padded, rows))
-    )
-    pairs = schedule.reserve(schedule.real, size, 2, length, width).view(part_type(schedule.real))
-    gram, small = (
-        schedule.reserve(schedule.storage, size, step, step),
-        schedule.reserve(schedule.real, size, 2, width, width),
-    )
-    shares, forms = (schedule.reserve(schedule.real, size, most, count, width) for count in (rows * parts, width))
-    mail, scale = cleared(schedule, schedule.word, size * 2 * (team + 1) * width), (batch.norm, batch.largest)
-    launch, chunk = partial(schedule.launch, COMPLEX=schedule.complex), 128 // schedule.real.itemsize
+    """Leaves the band in `batch.work`, but for its outermost diagonal, which is in `edge`."""
+    size, padded, step, width = batch.size, batch.padded, diagonals(schedule), WIDTH.value
+    team = max(triton.next_power_of_2(_panel_team(schedule, padded - step)), LANES.value)
+    gram = schedule.reserve(schedule.storage, size, step, step)
+    mail = cleared(schedule, schedule.word, size * 2 * (team + 1) * width)
     for top in range(padded - step, 0, -step):
-        blocks = triton.cdiv(top, rows)
-        each = triton.cdiv(blocks, min(most // blocks, MOST_SHARES, blocks)) * rows
-        count = triton.cdiv(top, each)
-        launch_teams(
-            *(schedule, reflect_panel, triton.cdiv(top, span), size),
-            *(batch.work, gram, edge, mail, batch.status, top, padded),
-            TEAM=team,
-            COMPLEX=schedule.complex,
-            num_warps=8,
-            maxnreg=255,
-        )
-        grid = (blocks * rows * parts // width, size)
-        launch(trailing.gather, grid, batch.work, pairs, top, length, padded)
-        launch(
-            trailing.multiply,
-            (blocks * count, size),
-            *(batch.work, pairs, shares, forms, *scale, top, each, length, padded),
-            ROWS=rows,
-            CHUNK=TUNE.get("chunk", chunk),
-            num_warps=schedule.product_warps(TUNE.get("mwarps", 4 << schedule.double)),
-            num_stages=TUNE.get("mstages", 3),
-        )
-        launch(
-            trailing.add_forms,
-            (width + 1, size),
-            forms,
-            gram,
-            small,
-            blocks * count,
-            num_warps=schedule.product_warps(4 << schedule.double),
-        )
-        schedule.launch(
-            trailing.combine,
-            grid,
-            pairs,
-            shares,
-            small,
-            count,
-            length,
-            num_warps=schedule.product_warps(4 << schedule.double),
-        )
-        columns = TUNE.get("columns", 64)
-        launch(
-            trailing.update,
-            (blocks * (blocks + 1) // 2 * rows * parts // columns, size),
-            *(batch.work, pairs, *scale, top, length, padded),
-            ROWS=rows,
-            COLUMNS=columns,
-            DEPTH=TUNE.get("depth", chunk),
-            num_warps=schedule.product_warps(TUNE.get("uwarps", 4)),
-            num_stages=TUNE.get("ustages", 2),
-        )
+        arguments = (batch.work, gram, edge, mail, batch.status, top, padded)
+        settings = {"TEAM": team, "COMPLEX": schedule.complex, **PANEL}
+        launch_teams(schedule, reflect_panel, _panel_team(schedule, top), size, *arguments, **settings)
+        with schedule.scratch():
+            _apply_panel(schedule, batch, gram, top)
+
+
+def _apply_panel(schedule: Schedule, batch: Batch, gram: Buffer, top: int) -> None:
+    size, width, parts = batch.size, WIDTH.value, 1 + schedule.complex
+    rows, depth = 128 if schedule.storage.itemsize == 4 else 64, 128 // schedule.real.itemsize
+    blocks = triton.cdiv(top, rows)
+    shares = min(max(256 * schedule.hardware.processors // (blocks * rows), 1), MOST_SHARES)
+    span, length = triton.cdiv(blocks, shares) * rows, blocks * rows * parts
+    shares = triton.cdiv(top, span)
+    pairs = schedule.reserve(schedule.real, size, 2, length, width).view(part_type(schedule.real))
+    small = schedule.reserve(schedule.real, size, 2, width, width)
+    products = schedule.reserve(schedule.real, size, shares, length, width)
+    forms = schedule.reserve(schedule.real, size, shares * blocks, width, width)
+
+    launch, scale = partial(schedule.launch, COMPLEX=schedule.complex), (batch.norm, batch.largest)
+    piped = {"ROWS": rows, "num_warps": schedule.product_warps(), "num_stages": schedule.hardware.stages()}
+    sizes, tall, warps = (length, batch.padded), (length // width, size), schedule.product_warps(4 << schedule.double)
+    launch(trailing.gather, tall, batch.work, pairs, top, *sizes)
+    arguments = (batch.work, pairs, products, forms, *scale, top, span, *sizes)
+    launch(trailing.multiply, (blocks * shares, size), *arguments, STEP=depth, **piped)
+    launch(trailing.add_forms, (width + 1, size), forms, gram, small, blocks * shares, num_warps=warps)
+    schedule.launch(trailing.combine, tall, pairs, products, small, shares, length, num_warps=warps)
+    grid = (tiles(blocks) * rows * parts // (2 * depth), size)
+    launch(trailing.update, grid, batch.work, pairs, *scale, top, *sizes, DEPTH=depth, **piped)
 
 
 def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, vectors: bool) -> None:
     """The reflectors wait in the caller's vectors, of which they fill about half."""
-    team, warps = batch.padded // diagonals(schedule), TUNE.get("cwarps", _chasing(schedule))
+    team, warps = batch.padded // diagonals(schedule), _chasing_warps(schedule)
+    mail = cleared(schedule, schedule.word, batch.size * team * 2 * BOX.value)
     launch_teams(
         *(schedule, chase, team, batch.size),
-        *(batch.work, edge, batch.call.vectors, batch.diagonal, batch.betas),
-        *(cleared(schedule, schedule.word, batch.size * team * 2 * BOX.value), batch.status, batch.padded),
+        *(batch.work, edge, batch.call.vectors, batch.diagonal, batch.betas, mail, batch.status, batch.padded),
         VECTORS=vectors,
         COMPLEX=schedule.complex,
         num_warps=warps,
-        maxnreg=255 if batch.whole * team <= room(schedule, warps, 255) else 128,
+        maxnreg=255 if batch.whole * team <= room(schedule, warps, 255) else CROWDED,
     )

@@ -84,14 +84,13 @@ def multiply(
     length: tl.tensor,
     N: tl.tensor,
     ROWS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    STEP: tl.constexpr,
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
     """What a span of columns adds to a block of A V, and to V'A V."""
     follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
-    STEP: tl.constexpr = CHUNK // PARTS
     b, blocks = tl.program_id(1).to(tl.int64), tl.cdiv(top, ROWS)
     A, V, gain = Work + b * N * N * PARTS, row_start(Pairs, 2 * b * length, WIDTH), _gain(Norm, Largest, b, N)[0]
     start, begin = tl.program_id(0) % blocks * ROWS, tl.program_id(0) // blocks * span
@@ -179,14 +178,14 @@ def update(
     length: tl.tensor,
     N: tl.tensor,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     COMPLEX: tl.constexpr,
     CHAINED: tl.constexpr = False,
 ) -> None:
-    """COLUMNS real numbers in each row of a tile."""
+    """A piece of a tile."""
     follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
+    COLUMNS: tl.constexpr = 2 * DEPTH
     PIECES: tl.constexpr = ROWS * PARTS // COLUMNS
     b, piece = tl.program_id(1).to(tl.int64), tl.num_programs(0) - 1 - tl.program_id(0)
     bi, bj = tile_position(piece // PIECES)

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.field import Number, conjugate, inner, is_complex, real_part, select, times
+from eigh_autotune.kernels.common.numbers import tile_count
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import send, word
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     AX,
@@ -21,7 +22,6 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     group_words,
     send_part,
     slot,
-    tile_count,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import is_stowed, multiply_stowed
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import (

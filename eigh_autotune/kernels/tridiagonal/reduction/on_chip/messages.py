@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.field import Number, is_complex
-from eigh_autotune.kernels.common.numbers import by_width, real_type
+from eigh_autotune.kernels.common.numbers import by_width, real_type, tile_count
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import BOXES, poll, send, tagged, word
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import whole
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import (
@@ -25,7 +25,6 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import (
     settle,
     terms_in,
 )
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import tiles
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, count, in_any_lane, store, word_bytes
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import Place, by_row, column_offsets, only, total
 
@@ -36,8 +35,6 @@ SMALL_TEAM = gl.constexpr(8)  # The variants up to this BOUND all round alike, a
 XX, VX, WX, AX = (gl.constexpr(group) for group in range(3, 7))
 SINGLES = gl.constexpr(7)  # The entries of x, v, w and a at alpha.
 FLIGHT = gl.constexpr(64)  # Cycles, for each block, until the messages of a large team have arrived. Tallies take half.
-
-tile_count = gluon.jit(tiles)
 
 
 class Member(NamedTuple):

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.clearing import cleared
 from eigh_autotune.kernels.common.field import real_part
-from eigh_autotune.kernels.common.numbers import by_width, tile_position
+from eigh_autotune.kernels.common.numbers import by_width, tile_count, tile_position, tiles
 from eigh_autotune.kernels.common.parameters import FAILED
 from eigh_autotune.kernels.runtime.schedule import Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
@@ -41,11 +41,10 @@ from eigh_autotune.kernels.tridiagonal.reduction.on_chip.messages import (
     own_lines,
     receive,
     send_row,
-    tile_count,
 )
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.stowage import AHEAD, NEEDED, stowed, stowed_reflected, whole
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tallies import KEPT, TALLIED_ORDER, forget
-from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import share_out, tiles
+from eigh_autotune.kernels.tridiagonal.reduction.on_chip.teams import share_out
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import clock, held, held_one, load, store, thread_index
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.tiles import (
     indices,

@@ -7,6 +7,8 @@ so the matrices left over from whole rounds share theirs with others that go on 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from eigh_autotune.kernels.common.numbers import tiles
+
 
 class Rounds(NamedTuple):
     """One launch: `teams` teams take `matrices` in turn, and `ahead` more take one each, a block further on."""
@@ -19,10 +21,6 @@ class Rounds(NamedTuple):
     @property
     def programs(self) -> int:
         return self.teams * tiles(self.blocks) + self.ahead * tiles(self.blocks - 1)
-
-
-def tiles(blocks: int) -> int:
-    return blocks * (blocks + 1) // 2
 
 
 def share_out(size: int, first: int, last: int, slots: int, apart: int) -> Iterator[Rounds]:
