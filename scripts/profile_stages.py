@@ -66,6 +66,9 @@ def floors(problem: Problem) -> dict[str, float]:
     each = {
         "conditioning": n**2 * entry,
         "reduction": max(2 / 3 * n**3 * plain, n**2 * entry),
+        "band": max(2 / 3 * n**3 * tensor, n**3 / (3 * 64) * entry),  # The triangle, read and written for each panel.
+        "chase": 7 / 2 * 64 * n**2 * plain,  # Seven passes over a block, for each reflector.
+        "diamonds": n**3 * tensor,
         "eigenvalues": 5 * 2 * n**2 * 8 * plain,  # Five passes over each pair of a root and a pole, on all levels.
         "eigenvectors": max(2 / 3 * n**3 * tensor, n**2 * stored),
         "back-transformation": max(n**3 * tensor, n**2 * (entry / 2 + 2 * stored)),

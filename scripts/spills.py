@@ -25,7 +25,7 @@ def is_watched(variant: Variant) -> bool:
 
 def label(variant: Variant) -> str:
     settings = {name: value for name, value in variant.settings if name.isupper() or name == "maxnreg"}
-    dtype = variant.types[0].lstrip("*") + " complex" * settings.pop("COMPLEX")
+    dtype = next(each for each in variant.types if each.startswith("*"))[1:] + " complex" * settings.pop("COMPLEX")
     return " ".join([variant.kernel.__name__, dtype, *(f"{name}={value}" for name, value in settings.items())])
 
 

@@ -130,9 +130,8 @@ class Tridiagonal(KernelSolver):
 
         if problem.n <= BANDED or self.reduction == "direct":
             return False
-        return self.reduction == "banded" or handover.is_band_quicker(
-            schedule, problem.batch, problem.n, problem.vectors
-        )
+        _, _, batch, n, vectors, _ = problem
+        return self.reduction == "banded" or handover.is_band_quicker(schedule, batch, n, vectors)
 
     def _solve_in_stages(self, schedule: "Schedule", problem: Problem, size: int, chosen: range | None = None) -> None:
         from eigh_autotune.kernels.runtime.schedule import Queue

@@ -40,10 +40,12 @@ def reduce(schedule: Schedule, batch: Batch, occupancy: int, guests: Guests | No
 def reduce_in_two_stages(schedule: Schedule, batch: Batch, vectors: bool) -> Iterator[int]:
     """As `reduce`, but the reflectors in `batch.work` only leave a band."""
     edge = schedule.reserve(schedule.storage, batch.size, batch.padded)
-    stages.reduce_to_band(schedule, batch, edge)
-    stages.chase_bulges(schedule, batch, edge, vectors)
-    if schedule.complex:
-        take_phases(schedule, batch)
+    with schedule.stage("band"):
+        stages.reduce_to_band(schedule, batch, edge)
+    with schedule.stage("chase"):
+        stages.chase_bulges(schedule, batch, edge, vectors)
+        if schedule.complex:
+            take_phases(schedule, batch)
     yield 0
 
 

@@ -195,7 +195,8 @@ class BackTransform:
             )
             vectors = batch.parts
         if self._is_banded:
-            apply_diamonds(schedule, batch)
+            with schedule.stage("diamonds"):
+                apply_diamonds(schedule, batch)
         entries, kinds = size * (1 + schedule.complex), {"ADAPTIVE": batch.adaptive, "COMPLEX": schedule.complex}
         facts, sizes = (batch.count, batch.status), (batch.n, batch.padded)
         schedule.launch(

@@ -107,6 +107,7 @@ def chase(
     A, Boxes, diamonds = Work + b * N * N * PARTS, Mail + (b * team + own) * 2 * BOX, tile_count(team)
     Edge, Reflectors = Edge + b * N * PARTS, Reflectors + b * diamonds * SIZE * WIDTH
 
+    # The index at each place, for the first sweep.
     i = spread(N - 2 - own * SIZE - (N - 2 - r & SIZE - 1), [SHAPE[0], 1], SHAPE)
     j = spread(N - 2 - own * SIZE - (N - 2 - c & SIZE - 1), [1, SHAPE[1]], SHAPE)
     block, bulge = _band(A, Edge, i, j, N, zero, SIZE), _band(A, Edge, i, j + SIZE, N, zero, SIZE)
@@ -131,13 +132,12 @@ def chase(
         tl.debug_barrier()
         x_rows, x_columns = read(x_line, r, zero), select(c == goes, 0.0, read(x_line, c, zero))
         beta, scale, v_last = reflect(read(x_line, goes, zero), lane_sum(gl.sum(inner(x_columns, x_columns), 0), LANES))
-        v_rows, v_columns = (
-            select(r == goes, v_last, times(x_rows, scale)),
-            select(c == goes, v_last, times(x_columns, scale)),
-        )
+        v_rows = select(r == goes, v_last, times(x_rows, scale))
+        v_columns = select(c == goes, v_last, times(x_columns, scale))
         send(Box + 2 * BOX + REFLECTOR, c, v_columns, tag, (thread < LANES) & (k > (own + 1) * SIZE))
         send(Box - 2 * BOX + BETA, k * 0, conjugate(beta), tag, (thread == 32) & (own > 0))
 
+        # The products of both tiles with v. The block is whole once the rest of the next program's row is here.
         bulge = plus_outer(bulge, bent, u)
         write(shares + thread // 32 * LINE, c, lane_sum(dots(bulge, v_rows, 0), 32, LANES), thread % 32 < LANES)
         by_row, by_column, patience = receive(
@@ -149,6 +149,8 @@ def chase(
         y_rows = lane_sum(dots(block, v_columns, 1), LANES)
         write(y_line, r, y_rows, thread % LANES == 0)
         tl.debug_barrier()
+
+        # The row that goes is worked out and sent ahead of the updates.
         weights = read(shares, c, zero)
         for warp in gl.static_range(1, WARPS):
             weights = plus(weights, read(shares + warp * LINE, c, zero))
@@ -162,6 +164,7 @@ def chase(
         has_corner = has_row & (thread % LANES == goes // SHAPE[1])
         send(Box - 2 * BOX + ROW, c, select(c == goes, corner, row), tag, has_row & (own > 0))
 
+        # The block's column that goes becomes the bulge's, and leaves room for what comes.
         block = plus_outer(plus_outer(block, v_rows, w_columns), w_rows, v_columns)
         old_row, old_column = down(r == goes, block), across(c == goes, block)
         bulge = select(old_row, 0.0, select(old_column, block, plus_outer(bulge, negative(v_rows), weights)))

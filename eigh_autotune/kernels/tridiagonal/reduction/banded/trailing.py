@@ -57,18 +57,13 @@ def gather(
     """WIDTH rows of V, from the panel that starts at row `top`."""
     follow(CHAINED)
     let_follow(CHAINED)
-    SIZE: tl.constexpr = WIDTH // (1 + COMPLEX)
+    PARTS: tl.constexpr = 1 + COMPLEX
+    SIZE: tl.constexpr = WIDTH // PARTS
     b, i, q = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)[:, None], tl.arange(0, WIDTH)
-    parts = tl.program_id(0) * WIDTH + q
-    v = tl.load(
-        Work + (b * N + top) * N * (1 + COMPLEX) + (i * N * (1 + COMPLEX) + parts[None, :]),
-        parts[None, :] < top * (1 + COMPLEX),
-        0.0,
-    )
-    v = tl.where(parts[None, :] < (top - SIZE + i + 1) * (1 + COMPLEX), v * SCALE, 0.0)
-    store_split(
-        row_start(Pairs, 2 * b * length, WIDTH), parts, q, WIDTH, split(embedded(_mirrored(v, COMPLEX), COMPLEX)), None
-    )
+    Panel, parts = Work + (b * N + top) * N * PARTS, tl.program_id(0) * WIDTH + q
+    rows = tl.load(Panel + (i * N * PARTS + parts[None, :]), parts[None, :] < top * PARTS, 0.0)
+    v = _mirrored(tl.where(parts[None, :] < (top - SIZE + i + 1) * PARTS, rows * SCALE, 0.0), COMPLEX)
+    store_split(row_start(Pairs, 2 * b * length, WIDTH), parts, q, WIDTH, split(embedded(v, COMPLEX)), None)
 
 
 @triton.jit
