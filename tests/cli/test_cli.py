@@ -287,10 +287,13 @@ def test_the_shipped_keys_cover_the_suites_first():
         assert {Key.of(problem) for problem in case.calls(CPU, "full")} <= set(keys)
 
 
+DTYPE_NAMES = ["float32", "float64", "complex64", "complex128"]
+
+
 @pytest.mark.parametrize("folder", sorted(Store.shipped.glob("*/")), ids=lambda folder: folder.name)
-@settings(max_examples=400, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(st.floats(0, 13), st.floats(0, 1), st.sampled_from(["float32", "float64"]), st.booleans(), st.booleans())
-def test_every_real_shape_that_the_kernels_take_has_a_close_plan(folder, power, share, dtype, vectors, fast):
+@settings(max_examples=800, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.floats(0, 13), st.floats(0, 1), st.sampled_from(DTYPE_NAMES), st.booleans(), st.booleans())
+def test_every_shape_that_could_be_searched_has_a_close_plan(folder, power, share, dtype, vectors, fast):
     n, device = round(2**power), store.read(next(folder.glob("*.json"))).key.device
     batch = 1 << int(share * math.log2(2**34 / n**2))
     key = Key(device=device, dtype=dtype, n=n, batch=batch, vectors=vectors, accuracy="fast" if fast else "full")

@@ -42,7 +42,7 @@ def test_a_card_that_is_not_attached_gets_its_plans_kernels_and_the_defaults(ker
     [
         (["--gpu", "Z9"], "NVIDIA L40S"),
         (["--device", "cpu"], "--gpu H100"),
-        (["--gpu", "L4", "--shape", "1x33000", "--dtype", "fp32"], "up to n = 32768"),
+        (["--gpu", "L4", "--shape", "1x33000", "--dtype", "fp64"], "up to n = 32768"),
     ],
 )
 def test_what_cannot_be_compiled_is_explained(kernels, arguments, complaint):

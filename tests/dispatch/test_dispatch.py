@@ -117,6 +117,10 @@ def test_a_close_plan_makes_a_search_needless(searches, shipped, source, batch, 
     assert [call.seeds for call in searches] == [[borrowed]] * tunes
 
 
+def test_a_first_use_of_a_very_large_matrix_does_not_search(searches):
+    assert [select.explain(shape(1, n)).would_tune for n in (8192, 8193)] == [True, False]
+
+
 def test_a_plan_that_fills_the_device_serves_larger_batches_and_a_full_plan_the_fast_tier(searches):
     store.write(make_plan(shape(64, 512), TUNED))
     store.write(make_plan(shape(64, 128), TUNED))

@@ -327,6 +327,7 @@ def test_a_cusolver_that_cannot_be_loaded_takes_no_other_solver_down(monkeypatch
     def version():
         raise OSError("libcusolver.so.12: cannot open shared object file")
 
+    monkeypatch.setattr("eigh_autotune.solvers.base.runs_kernels", lambda gpu: False)
     monkeypatch.setattr(cusolver, "find_spec", lambda name: True)
     monkeypatch.setattr(cusolver, "api", lambda: None)
     monkeypatch.setattr(cusolver, "version", version)
