@@ -123,6 +123,15 @@ def test_the_public_functions_on_a_card(dtype):
     by_every_route(generate("dense(0)", 2, 3, dtype=dtype, device=GPU))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+def test_a_few_matrices_of_one_leaf_wait_for_their_panels(dtype):
+    inputs = case(64, dtype, GPU, ("dense(0)", "clustered", "dense(2)", "geometric"))
+    schedule = Tridiagonal.default(inputs.problem()).schedule(inputs.problem(), Hardware.of(GPU))
+    for _ in range(20):
+        assert_unaided(inputs, launched(schedule, inputs.a))
+
+
 @pytest.mark.parametrize(("n", "unmet"), [(8, ["jacobi", "tridiagonal"]), (32768, ["tridiagonal"]), (32769, [])])
 def test_a_plan_from_a_race_of_libraries_has_the_kernels_still_to_meet(monkeypatch, n, unmet):
     monkeypatch.setattr(KernelSolver, "supports", lambda solver, problem: solver.takes(problem))

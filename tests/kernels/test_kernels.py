@@ -11,7 +11,7 @@ from interpreter import interpreter, new_process
 
 from eigh_autotune.accuracy import gate
 from eigh_autotune.families import HARD, STRUCTURED, generate
-from eigh_autotune.kernels.runtime.schedule import Hardware, Schedule
+from eigh_autotune.kernels.runtime.schedule import Buffer, Hardware, Queue, Schedule
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers import BY_NAME, Jacobi, KernelSolver, Tridiagonal
 from eigh_autotune.solvers.tridiagonal import FUSED
@@ -213,6 +213,20 @@ def test_every_panel_is_made_once_and_from_finished_reflectors(problem, hardware
             assert reached.max() <= made[-1] * 128 // parts
     count = -(-parts * (problem.n - 1) // 128) if problem.vectors and not is_one_launch(problem) else 0
     assert made[::-1] == list(range(count))
+
+
+@example(Problem(GPU, torch.complex128, 4, 64), Hardware(90, 132, 227 * 1024))
+@example(Problem(GPU, SINGLE, 4, 6000), Hardware(90, 132, 227 * 1024))
+@over_schedules
+def test_nothing_but_the_reduction_touches_what_the_side_queue_still_uses(problem, hardware):
+    in_use = set()
+    for launch in Tridiagonal.default(problem).schedule(problem, hardware).launches:
+        if launch.queue is Queue.SIDE:
+            in_use |= {given_to(launch)[name].offset for name in ("Work", "Panels")}
+        elif launch.queue is Queue.JOINED:
+            in_use.clear()
+        elif launch.stage != "reduction":
+            assert not in_use & {each.offset for each in launch.arguments if isinstance(each, Buffer)}
 
 
 @pytest.mark.parametrize(("batch", "early"), [(1, True), (8, True), (200, False)])

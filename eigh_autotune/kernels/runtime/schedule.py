@@ -119,10 +119,10 @@ class Schedule:
         return 16 if warps >= 4 and self.double and self.hardware.capability // 10 in (10, 11) else warps
 
     @contextmanager
-    def stage(self, name: str, queue: Queue = Queue.MAIN) -> Iterator[None]:
-        """Names the launches inside, for profiles, and gives them their queue."""
+    def stage(self, name: str, queue: Queue | None = None) -> Iterator[None]:
+        """Names the launches inside, for profiles, and gives them their queue: by default, the enclosing one."""
         outer = self._stage, self._queue
-        self._stage, self._queue = name, queue
+        self._stage, self._queue = name, queue or self._queue
         yield
         self._stage, self._queue = outer
 
