@@ -27,6 +27,7 @@ FIXED_RULE = (
     "not tuning, so that replicas and reruns agree: plans come from the pinned and shipped ones alone. To tune, call "
     "tune(..., group=), or pin the plans of `eigh-tune --missed --out DIR` with EIGH_AUTOTUNE_PLANS=DIR"
 )
+CLOSE = "close enough to need no search"
 SPENT = "this process has spent its time for tuning: new shapes borrow plans, and `eigh-tune --missed` tunes them"
 IN_VAIN = "searches have gained nothing here: new shapes borrow plans, and `eigh-tune --missed` tunes them"
 TOO_SLOW = "not tuned: one matrix takes too long for a first use; `eigh-tune --missed` can tune it"
@@ -55,10 +56,13 @@ def look_up(problem: Problem, fixed: bool, check: bool = False) -> Explanation:
         is_close = is_close and not (source == "cache" and _is_unfinished(plan, problem))
         searches = may_tune and not is_close
         solver = plan.solver_for(problem)
-        if solver is None or not solver.may_be_borrowed(problem) or not (is_close or _bears_on(plan, problem)):
+        if solver is None or not solver.may_be_borrowed(problem):
             continue
-        if _is_sound(plan, solver, problem, check and not searches):
-            note = "close enough to need no search" if may_tune and is_close else note
+        if not _bears_on(plan, problem):
+            if is_close:
+                return Explanation(problem, next(defaults(problem)), "default", note=obstacle or CLOSE)
+        elif _is_sound(plan, solver, problem, check and not searches):
+            note = CLOSE if may_tune and is_close else note
             return Explanation(problem, solver, source, plan, path, borrowed=True, would_tune=searches, note=note)
     return Explanation(problem, next(defaults(problem)), "default", would_tune=may_tune, note=note)
 
@@ -83,7 +87,7 @@ def _ratio(one: int, other: int) -> float:
 
 
 def _bears_on(plan: Plan, problem: Problem) -> bool:
-    """A far plan that only confirms the default at its own shape says nothing against another default at this one."""
+    """A plan that only confirms the default at its own shape says nothing against another default at this one."""
     there, here = (next(defaults(each)).name for each in (plan.problem(problem.device), problem))
     return plan.solver != there or there == here
 

@@ -117,6 +117,13 @@ def test_a_close_plan_makes_a_search_needless(searches, shipped, source, batch, 
     assert [call.seeds for call in searches] == [[borrowed]] * tunes
 
 
+def test_a_close_plan_that_confirms_its_own_default_leaves_another_default_alone(searches, shipped, monkeypatch):
+    monkeypatch.setattr(Tiled, "preference", classmethod(lambda _, problem: 0 if problem.n <= 16 else 9))
+    store.write(make_plan(shape(16, 16), Tiled(warps=4)), shipped)
+    assert [select.executor(shape(16, n)).solver.name for n in (14, 18)] == ["tiled", "torch"]
+    assert not searches
+
+
 def test_a_first_use_of_a_very_large_matrix_does_not_search(searches):
     assert [select.explain(shape(1, n)).would_tune for n in (8192, 8193)] == [True, False]
 
