@@ -14,7 +14,6 @@ from eigh_autotune.kernels.common.field import (
     conjugate,
     fma,
     negative,
-    plus,
     real_part,
     select,
     times,
@@ -61,6 +60,16 @@ def _receive(
     sources = (Box, places, tag, sender < gl.num_programs(0)), (Box + TEAM * WIDTH, r, tag, gl.to_tensor(True))
     terms, column, patience = receive(sources[0], sources[1], zero, patience)
     return lane_sum(total(terms, 0), LANES), column, patience
+
+
+@gluon.jit
+def _weights(products: Number, column: Number, scale: gl.tensor, v_last: Number) -> Number:
+    """Rows' products with v.
+
+    Every thread updates its own copy of the next row. Where that row cancels to noise, a copy that was rounded
+    otherwise would be another vector altogether, so the compiler gets no choice of what to fuse.
+    """
+    return fma(column, v_last, times(products, scale))
 
 
 @gluon.jit
@@ -123,11 +132,9 @@ def reflect_panel(
         tl.debug_barrier()
         alpha, xx = conjugate(read(ahead + LINE, SIZE + row, zero)), read(ahead + LINE, row, real_part(zero))
         beta, scale, v_last = reflect(alpha, xx)
-        v, weights = select(at_alpha, v_last, times(x, scale)), plus(times(products, scale), times(column, v_last))
+        v, weights = select(at_alpha, v_last, times(x, scale)), _weights(products, column, scale, v_last)
         m = plus_outer(m, select(r < row, negative(weights), 0.0), v)
-        weight = plus(
-            times(read(ahead + LINE, next_row, zero), scale), times(read(ahead + LINE, SIZE + next_row, zero), v_last)
-        )
+        weight = _weights(read(ahead + LINE, next_row, zero), read(ahead + LINE, SIZE + next_row, zero), scale, v_last)
         x = fma(conjugate(negative(weight)), v, read(ahead, c, zero, RUN))
         scales, lasts = gl.where(r == row, scale, scales), select(r == row, v_last, lasts)
         if own == gl.num_programs(0) - 1:
