@@ -114,6 +114,19 @@ def test_bits_depend_on_neither_the_neighbours_nor_the_slices(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_that_cancels_to_noise_within_a_panel(dtype):
+    inputs = case(1100, dtype, GPU, ("rankdef",) * 16)
+    assert_unaided(inputs, on_the_card(inputs.a), gate(1100, "full"))
+
+
+@pytest.mark.gpu
+def test_equal_entries_far_below_the_norm_keep_their_last_bits():
+    inputs = case(12000, torch.float32, GPU, ("arrow_last",))
+    assert_unaided(inputs, on_the_card(inputs.a, vectors=False))
+
+
+@pytest.mark.gpu
 def test_a_hermitian_matrix_that_is_real_gets_real_vectors():
     a = generate("dense(0)", 1, 1100, device=GPU).to(torch.complex64)
     assert not on_the_card(a).vectors.imag.any()

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from eigh_autotune.kernels.common.field import conjugate, from_parts, part_range, to_parts, transpose
-from eigh_autotune.kernels.common.numbers import magnitude, scale_pair, tile_position
+from eigh_autotune.kernels.common.numbers import by_width, magnitude, scale_pair, tile_position
 from eigh_autotune.kernels.common.split import (
     SCALE,
     accumulate,
@@ -25,6 +25,10 @@ from eigh_autotune.kernels.common.triangle import invert
 from eigh_autotune.kernels.runtime.chain import follow, let_follow
 from eigh_autotune.kernels.tridiagonal.conditioning import SLACK
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH, embedded
+
+# Entries are at most the norm, and so need none of the headroom of products. Without this, equal entries that are
+# far below the norm would all lose the same bits to fp16's underflow, and n of them would move an eigenvalue.
+BOOST = tl.constexpr(32.0)
 
 
 @triton.jit
@@ -86,8 +90,10 @@ def multiply(
     """What a span of columns adds to a block of A V, and to V'A V."""
     follow(CHAINED)
     PARTS: tl.constexpr = 1 + COMPLEX
+    boost: tl.constexpr = by_width(Work.dtype.element_ty, BOOST, 1.0)
     b, blocks = tl.program_id(1).to(tl.int64), tl.cdiv(top, ROWS)
-    A, V, gain = Work + b * N * N * PARTS, row_start(Pairs, 2 * b * length, WIDTH), _gain(Norm, Largest, b, N)[0]
+    A, V = Work + b * N * N * PARTS, row_start(Pairs, 2 * b * length, WIDTH)
+    gain = _gain(Norm, Largest, b, N)[0] * boost
     start, begin = tl.program_id(0) % blocks * ROWS, tl.program_id(0) // blocks * span
     i, q, end = start + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH), tl.minimum(begin + span, top)
     total = tl.zeros([ROWS, WIDTH], Work.dtype.element_ty)
@@ -103,7 +109,8 @@ def multiply(
             split(_mirrored(mirror, COMPLEX) * gain), load_split(V, part_range(first, STEP, COMPLEX), q, WIDTH), total
         )
     let_follow(CHAINED)
-    y, own = embedded(tl.where(i < top, total * (1.0 / SCALE), 0.0), COMPLEX), b * tl.num_programs(0) + tl.program_id(0)
+    y = embedded(tl.where(i < top, total * (1.0 / (SCALE * boost)), 0.0), COMPLEX)
+    own = b * tl.num_programs(0) + tl.program_id(0)
     tl.store(Shares + own * ROWS * PARTS * WIDTH + (tl.arange(0, ROWS * PARTS)[:, None] * WIDTH + q[None, :]), y)
     form = product(transposed(load_split(V, part_range(start, ROWS, COMPLEX), q, WIDTH)), split(y))
     tl.store(Forms + own * WIDTH * WIDTH + (q[:, None] * WIDTH + q[None, :]), form)
