@@ -131,8 +131,9 @@ UNUSABLE = {
 
 
 @pytest.mark.parametrize("kind", UNUSABLE)
-def test_an_unusable_file_is_a_miss_reported_once_and_never_lost(kind, caplog, monkeypatch):
+def test_an_unusable_file_is_a_miss_reported_once_and_never_lost(kind, caplog, monkeypatch, tmp_path):
     use_solvers(monkeypatch)
+    monkeypatch.setattr(Store, "shipped", tmp_path / "none")  # They name the solvers that are now gone.
     spoil, complaint = UNUSABLE[kind]
     problem = shape()
     path = store.write(make_plan(problem))
