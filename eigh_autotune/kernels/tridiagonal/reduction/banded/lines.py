@@ -4,13 +4,10 @@ Threads form 16 rows, and each holds a small tile. A vector lies in a thread by 
 form to the other through a line of shared memory or of a message.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from eigh_autotune.kernels.common.field import Number, conjugate, fma, is_complex, real_part, times
-from eigh_autotune.kernels.runtime.schedule import Buffer, Parameter, Schedule
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.mailbox import poll, tagged
 from eigh_autotune.kernels.tridiagonal.reduction.on_chip.threads import in_any_lane, load, spread, store, word_bytes
@@ -100,18 +97,3 @@ def receive(one: gl.tuple, other: gl.tuple, zero: Number, patience: gl.tensor) -
 def box_of(Boxes: gl.tensor, turn: gl.tensor, WORDS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """One of two boxes, and its tag. Turns count down from one below a multiple of four, so the first tags are 1."""
     return Boxes + (turn & 1) * WORDS, (turn >> 1 & 1).to(Boxes.dtype.element_ty)
-
-
-def room(schedule: Schedule, warps: int, registers: int) -> int:
-    """The programs that the chip holds at once."""
-    return 65536 // (32 * warps * registers) * schedule.hardware.processors
-
-
-def launch_teams(
-    schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | Parameter | int, **settings: int
-) -> None:
-    """A team for each of `size` matrices, as many at a time as the chip holds. The kernel is told the first."""
-    at_once = room(schedule, settings["num_warps"], settings["maxnreg"]) // team
-    for first in range(0, size, at_once):
-        grid = (team, min(at_once, size - first))
-        schedule.launch(kernel, grid, first, *arguments, launch_cooperative_grid=True, **settings)

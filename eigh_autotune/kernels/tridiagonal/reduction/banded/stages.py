@@ -1,18 +1,18 @@
 """The launches of the two stages."""
 
 from functools import partial
+from typing import Any
 
 import triton
 
 from eigh_autotune.kernels.common.clearing import cleared
 from eigh_autotune.kernels.common.numbers import tiles
 from eigh_autotune.kernels.common.split import part_type
-from eigh_autotune.kernels.runtime.schedule import Buffer, Schedule
+from eigh_autotune.kernels.runtime.schedule import Buffer, Parameter, Schedule
 from eigh_autotune.kernels.tridiagonal.batch import Batch
 from eigh_autotune.kernels.tridiagonal.reduction.banded import trailing
 from eigh_autotune.kernels.tridiagonal.reduction.banded.band import WIDTH, diagonals
 from eigh_autotune.kernels.tridiagonal.reduction.banded.chase import BOX, chase
-from eigh_autotune.kernels.tridiagonal.reduction.banded.lines import launch_teams, room
 from eigh_autotune.kernels.tridiagonal.reduction.banded.panel import LANES, SPAN, reflect_panel
 
 MOST_SHARES = 8  # Programs that may share a block of A V, so that a small matrix fills the chip too.
@@ -22,8 +22,23 @@ CROWDED = 128  # Registers of a thread in the chase, if the chip holds its progr
 
 def fits(schedule: Schedule, padded: int) -> bool:
     """Whether the chip holds each team."""
-    holds_the_band = padded // diagonals(schedule) <= room(schedule, _chasing_warps(schedule), CROWDED)
-    return holds_the_band and _panel_team(schedule, padded) <= room(schedule, *PANEL.values())
+    holds_the_band = padded // diagonals(schedule) <= _room(schedule, _chasing_warps(schedule), CROWDED)
+    return holds_the_band and _panel_team(schedule, padded) <= _room(schedule, *PANEL.values())
+
+
+def _room(schedule: Schedule, warps: int, registers: int) -> int:
+    """The programs that the chip holds at once."""
+    return 65536 // (32 * warps * registers) * schedule.hardware.processors
+
+
+def _launch_teams(
+    schedule: Schedule, kernel: Any, team: int, size: int, *arguments: Buffer | Parameter | int, **settings: int
+) -> None:
+    """A team for each of `size` matrices, as many at a time as the chip holds. The kernel is told the first."""
+    at_once = _room(schedule, settings["num_warps"], settings["maxnreg"]) // team
+    for first in range(0, size, at_once):
+        grid = (team, min(at_once, size - first))
+        schedule.launch(kernel, grid, first, *arguments, launch_cooperative_grid=True, **settings)
 
 
 def _chasing_warps(schedule: Schedule) -> int:
@@ -44,7 +59,7 @@ def reduce_to_band(schedule: Schedule, batch: Batch, edge: Buffer) -> None:
     for top in range(padded - step, 0, -step):
         arguments = (batch.work, gram, edge, mail, batch.status, top, padded)
         settings = {"TEAM": team, "COMPLEX": schedule.complex, **PANEL}
-        launch_teams(schedule, reflect_panel, _panel_team(schedule, top), size, *arguments, **settings)
+        _launch_teams(schedule, reflect_panel, _panel_team(schedule, top), size, *arguments, **settings)
         with schedule.scratch():
             _apply_panel(schedule, batch, gram, top)
 
@@ -77,11 +92,11 @@ def chase_bulges(schedule: Schedule, batch: Batch, edge: Buffer, vectors: bool) 
     """The reflectors wait in the caller's vectors, of which they fill about half."""
     team, warps = batch.padded // diagonals(schedule), _chasing_warps(schedule)
     mail = cleared(schedule, schedule.word, batch.size * team * 2 * BOX.value)
-    launch_teams(
+    _launch_teams(
         *(schedule, chase, team, batch.size),
         *(batch.work, edge, batch.call.vectors, batch.diagonal, batch.betas, mail, batch.status, batch.padded),
         VECTORS=vectors,
         COMPLEX=schedule.complex,
         num_warps=warps,
-        maxnreg=255 if batch.whole * team <= room(schedule, warps, 255) else CROWDED,
+        maxnreg=255 if batch.whole * team <= _room(schedule, warps, 255) else CROWDED,
     )
