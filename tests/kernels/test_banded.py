@@ -35,9 +35,9 @@ def kernels_of(schedule):
     return {launch.kernel.__name__ for launch in schedule.launches}
 
 
-def on_the_card(a, vectors=True, upper=False, whole=None, **hardware):
+def on_the_card(a, vectors=True, upper=False, whole=None):
     problem = Problem(GPU, a.dtype, whole or len(a), a.shape[-1], vectors)
-    schedule = BANDED.schedule(problem, Hardware.of(GPU)._replace(**hardware), len(a))
+    schedule = BANDED.schedule(problem, Hardware.of(GPU), len(a))
     assert "chase" in kernels_of(schedule)
     return launched(schedule, one_triangle(a, upper), vectors, upper)
 

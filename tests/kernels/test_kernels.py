@@ -14,7 +14,7 @@ from eigh_autotune.families import HARD, STRUCTURED, generate
 from eigh_autotune.kernels.runtime.schedule import Buffer, Hardware, Queue, Schedule
 from eigh_autotune.problem import Info, Problem, Solution
 from eigh_autotune.solvers import BY_NAME, Jacobi, KernelSolver, Tridiagonal
-from eigh_autotune.solvers.tridiagonal import FUSED
+from eigh_autotune.solvers.tridiagonal import FUSED, LARGEST
 from eigh_autotune.tuning.space import Space
 
 pytest.importorskip("triton")
@@ -109,7 +109,7 @@ def over_schedules(test):
         accuracy=st.just("full"),
     )
     cards = st.builds(Hardware, st.just(90), st.integers(1, 200), st.sampled_from([99 * 1024, 227 * 1024]))
-    test = example(Problem(GPU, SINGLE, 1, 8193), Hardware(90, 132, 227 * 1024))(test)
+    test = example(Problem(GPU, SINGLE, 1, LARGEST), Hardware(90, 132, 227 * 1024))(test)
     return settings(max_examples=100, deadline=None, derandomize=True, database=None)(given(problems, cards)(test))
 
 
